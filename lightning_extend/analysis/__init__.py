@@ -1,0 +1,1 @@
+"""Plain functions that measure a model, and their results."""

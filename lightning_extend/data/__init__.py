@@ -1,0 +1,1 @@
+"""Data modules and model factories for the command line."""

@@ -1,0 +1,1 @@
+"""The trainable parts that read a frozen base."""

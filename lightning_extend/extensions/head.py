@@ -1,0 +1,78 @@
+"""A linear layer or a small MLP on one tap."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ExtendError
+from ..graph.classifier import class_axis, class_rows
+from ..graph.pooling import pool
+from .extension import Extension, Site
+
+
+def channels(shape: tuple[int, ...]) -> int:
+    """The width of one example's vector (D,), tokens (L, D) or map (C, H, W)."""
+    return shape[0] if len(shape) == 3 else shape[-1]
+
+
+class Head(Extension):
+    """Reads one tap, averaged over its positions. A linear head is convex, so it is solved, not trained.
+
+    Args:
+        tap: The layer to read. By default the classifier's input, which makes this the widened classifier.
+        hidden: The widths of the hidden layers.
+    """
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, tap: str | None = None, hidden: Sequence[int] = ()) -> None:
+        super().__init__()
+        if not isinstance(hidden, Sequence) or not all(isinstance(width, int) and width > 0 for width in hidden):
+            raise ExtendError(f"hidden={hidden!r} must list positive layer widths, such as hidden=[256].")
+        self.tap, self.hidden = tap, list(hidden)
+        self.lr = 3e-3 if hidden else 1e-2
+
+    def choose_taps(self, site: Site) -> list[str]:
+        self.plan["dense"] = site.dense
+        return [site.features if self.tap is None else self.tap]
+
+    def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
+        widths = [channels(shapes[0]), *self.hidden]
+        self.register_buffer("mean", torch.zeros(widths[0]))
+        self.register_buffer("scale", torch.ones(()))
+        self.body = nn.Sequential(*(part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.GELU())))
+        self.out = nn.Linear(widths[-1], outputs)
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.out.bias)
+
+    def prepare(self, features: list[Tensor], mask: Tensor | None) -> list[Tensor]:
+        return features if self.plan["dense"] else [pool(features[0], mask)]
+
+    def adapt(self, features: list[Tensor], mask: Tensor | None) -> None:
+        # One scale for all features: a unit that is quiet in the sample would explode under a scale of its own.
+        rows = class_rows(features[0]).float()
+        self.mean.copy_(rows.mean(0))
+        spread = (rows - self.mean).square().mean().sqrt()
+        self.scale.fill_(float(spread) or 1.0)
+
+    def forward(self, features: list[Tensor], mask: Tensor | None) -> Tensor:
+        axis = class_axis(features[0])
+        standard = (features[0].movedim(axis, -1) - self.mean) / self.scale
+        return self.out(self.body(standard)).movedim(-1, axis)
+
+    @torch.no_grad()
+    def set_rows(self, weight: Tensor, bias: Tensor) -> None:
+        """Makes a linear head equal to these rows on raw features."""
+        self.mean.zero_()
+        self.scale.fill_(1)
+        self.out.weight.copy_(weight)
+        self.out.bias.copy_(bias)
+
+    @torch.no_grad()
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """A linear head's weight and bias on raw features."""
+        weight = self.out.weight / self.scale
+        return weight, self.out.bias - weight @ self.mean

@@ -1,0 +1,1 @@
+"""Looking inside a network: taps, dependencies, surgery and stored activations."""

@@ -1,0 +1,55 @@
+"""Copies of a model, and its mode and device."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+
+from ..errors import ExtendError
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside a ``torch.compile`` wrapper, so that its layers keep their names."""
+    if not isinstance(model, nn.Module):
+        raise ExtendError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    return getattr(model, "_orig_mod", model)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode that shares nothing with ``model``.
+
+    It keeps the ``requires_grad`` flags: they select kernels even under ``no_grad``, and so change output bits.
+    """
+    model = unwrapped(model)
+    memo: dict[int, object] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if name in ("_trainer", "_fabric"):
+                memo[id(value)] = None
+            elif isinstance(value, torch.Tensor) and not value.is_leaf:  # weight_norm and pruning leave these
+                memo[id(value)] = value.detach().clone()
+    with torch.inference_mode(False):
+        clone = copy.deepcopy(model, memo)
+    clone.zero_grad()
+    return clone.eval()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode and ``no_grad``; afterwards each submodule has its own mode again."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device

@@ -1,0 +1,22 @@
+"""Vectors from maps and token sequences, without their padding."""
+
+from torch import Tensor
+
+
+def token_mask(tokens: Tensor, mask: Tensor | None) -> Tensor | None:
+    """The attention mask, as booleans (N, L), if ``tokens`` is the sequence that it masks."""
+    if mask is None or tokens.ndim != 3 or mask.ndim != 2 or mask.shape[1] != tokens.shape[1]:
+        return None
+    return mask != 0
+
+
+def pool(features: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean over positions of maps (N, C, H, W) or tokens (N, L, D). Vectors pass through."""
+    if features.ndim == 2:
+        return features
+    if features.ndim == 4:
+        return features.mean((2, 3))
+    real = token_mask(features, mask)
+    if real is None:
+        return features.mean(1)
+    return features.masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True).clamp(min=1)

@@ -1,0 +1,1 @@
+"""A base and its additions as one plain module, with its losses and files."""

@@ -1,0 +1,116 @@
+"""Extra passes over a Trainer's data that leave its run exactly as it would have been."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+
+from ..errors import ExtendError
+
+
+def train_loader(trainer: Trainer) -> Any:
+    """The training loader as the user gave it, or None. Lightning has no public way to it before training starts."""
+    source = trainer.fit_loop._data_source
+    with isolate_rng():
+        loader = source.dataloader() if source.is_defined() else None
+    return getattr(loader, "original", loader)  # cache="dataset" puts a stand-in there
+
+
+def val_loaders(trainer: Trainer) -> dict[str, Any]:
+    """The validation loaders by name (a mapping's keys, else positions). Empty if validation is off."""
+    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    if not loop._data_source.is_defined() or trainer.limit_val_batches == 0:
+        return {}
+    with isolate_rng():
+        loaders: Any = loop._data_source.dataloader()
+    loaders = getattr(loaders, "iterables", loaders)
+    if isinstance(loaders, Mapping):
+        return {str(name): loader for name, loader in loaders.items()}
+    if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
+        return {str(index): loader for index, loader in enumerate(loaders)}
+    return {} if loaders is None else {"0": loaders}
+
+
+def precision(trainer: Trainer) -> AbstractContextManager[Any]:
+    """The autocast that the Trainer's steps run under. Hooks run outside it."""
+    return trainer.precision_plugin.forward_context()
+
+
+class Pass:
+    """A loader's batches as a step would get them, without touching its workers, generator or the global RNG.
+
+    Args:
+        shard: Each rank reads its own share, with no row twice. Otherwise every rank reads all.
+        shuffle: A fixed random order, so that the first batches of sorted data are a fair sample.
+        limit: As the Trainer's ``limit_train_batches``.
+    """
+
+    def __init__(
+        self, loader: Any, module: LightningModule, *, shard: bool = True, shuffle: bool = False, limit: float = 1.0
+    ) -> None:
+        if isinstance(loader, Iterator):
+            raise ExtendError(
+                "The data is a one-shot iterator, so an extra pass would use up its batches. "
+                "Give a DataLoader or a list of batches."
+            )
+        self.module, trainer = module, module.trainer
+        share = slice(trainer.global_rank, None, trainer.world_size) if shard else slice(None)
+        self.limit = limit if isinstance(limit, int) else None
+        self.batches: Iterable[Any] = loader
+        if isinstance(loader, list | tuple):
+            self.batches = _some(list(loader), limit, shuffle)[share]
+        elif isinstance(loader, DataLoader):
+            options: dict[str, Any] = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
+            options |= {"worker_init_fn": loader.worker_init_fn, "generator": torch.Generator().manual_seed(0)}
+            if isinstance(loader.dataset, IterableDataset):
+                # A shallow copy, so that an epoch counter in the data set does not advance.
+                self.batches = DataLoader(copy.copy(loader.dataset), batch_size=loader.batch_size, **options)
+            elif loader.batch_sampler is None:
+                rows = _some(_drawn(loader.sampler), limit, shuffle)[share]
+                self.batches = DataLoader(loader.dataset, batch_size=None, sampler=rows, **options)
+            else:
+                batches = _some(_index_batches(loader, shuffle, limit != 1.0), limit, False)[share]
+                self.batches = DataLoader(loader.dataset, batch_sampler=batches, **options)
+
+    def __length_hint__(self) -> int:
+        try:
+            return len(self.batches) if isinstance(self.batches, Sized) else 0
+        except TypeError:  # a DataLoader over an iterable data set
+            return 0
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer = self.module.trainer
+        with isolate_rng():
+            for batch in islice(self.batches, self.limit):
+                batch = self.module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+                yield trainer.strategy.batch_to_device(batch)
+
+
+def _index_batches(loader: DataLoader[Any], shuffle: bool, limited: bool) -> list[list[int]]:
+    sampler: Any = loader.sampler
+    if loader.batch_size is None:  # the user's own batch sampler
+        return _some(_drawn(loader.batch_sampler), 1.0, shuffle)
+    whole = isinstance(sampler, RandomSampler | SequentialSampler | DistributedSampler)
+    # Any other sampler may keep to a subset, and the rest may be the validation rows.
+    rows = list(range(len(loader.dataset))) if whole else _drawn(sampler)  # type: ignore[arg-type]
+    rows = _some(rows, 1.0, shuffle or (limited and isinstance(sampler, RandomSampler)))
+    return [rows[start : start + loader.batch_size] for start in range(0, len(rows), loader.batch_size)]
+
+
+def _drawn(sampler: Any) -> list[Any]:
+    """One epoch of a sampler, from a copy, so that its generator does not advance."""
+    sources = [getattr(part, "data_source", None) for part in (sampler, getattr(sampler, "sampler", None))]
+    with isolate_rng():
+        return list(copy.deepcopy(sampler, {id(source): source for source in sources}))
+
+
+def _some(items: list[Any], limit: float, shuffle: bool) -> list[Any]:
+    if shuffle:
+        items = [items[i] for i in torch.randperm(len(items), generator=torch.Generator().manual_seed(0)).tolist()]
+    return items[: limit if isinstance(limit, int) else int(len(items) * limit)]

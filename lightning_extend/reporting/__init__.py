@@ -1,0 +1,1 @@
+"""Scalars, tables and figures for loggers, the terminal and HTML."""

@@ -1,0 +1,1 @@
+"""Convex fits on features."""
