@@ -1,0 +1,53 @@
+"""A result's scalars to every logger, and its table and figure to W&B."""
+
+import io
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from .result import Result, printable
+
+
+def publish(result: Result, trainer: Trainer, pl_module: LightningModule) -> None:
+    """Logs a result from any hook, at the step that ``self.log`` would use. Nothing is logged in the sanity check.
+
+    Call it on every rank with the same result, so that ``EarlyStopping`` and ``ModelCheckpoint`` can monitor it.
+    """
+    if trainer.sanity_checking:
+        return
+    scalars = {printable(key): float(value) for key, value in result.scalars().items() if not math.isnan(value)}
+    trainer.callback_metrics.update({key: torch.tensor(value) for key, value in scalars.items()})
+    if trainer.state.fn != "fit" and pl_module._current_fx_name in ("on_validation_epoch_end", "on_test_epoch_end"):
+        # validate and test return only what went through self.log. They print it as markup, so class names stay out.
+        headline = {key: scalars.pop(key) for key in list(scalars) if "/class/" not in key}
+        # The ranks agree already: this pair of flags neither syncs nor warns.
+        pl_module.log_dict(headline, sync_dist=True, rank_zero_only=True)
+    if not trainer.is_global_zero:
+        return
+    # Not global_step, which is one ahead of this during validation, and counts each optimizer.
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped
+    for logger in trainer.loggers:
+        if row := scalars | (_media(result) if is_wandb(logger) else {}):
+            logger.log_metrics(row | {"epoch": trainer.current_epoch}, step)
+
+
+def is_wandb(logger: object) -> bool:
+    """By name, because ``lightning`` and ``pytorch_lightning`` each have a class of their own."""
+    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)
+
+
+def _media(result: Result) -> dict[str, Any]:
+    import wandb
+    from PIL import Image
+
+    from .figures import render
+
+    table, figure = result.table(), result.plot()
+    media: dict[str, Any] = {}
+    if table.rows:
+        media[f"tables/{result.key}"] = wandb.Table(columns=list(table.columns), data=table.values())
+    if figure.axes:
+        media[f"charts/{result.key}"] = wandb.Image(Image.open(io.BytesIO(render(figure, "png"))))
+    return media

@@ -1,0 +1,61 @@
+"""Results and progress in the terminal."""
+
+import io
+import operator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from lightning.fabric.utilities.rank_zero import rank_zero_only
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+from tqdm import tqdm
+
+from .result import Result, printable
+
+T = TypeVar("T")
+
+_STYLES = {"info": "", "ok": "green", "warn": "yellow", "fail": "bold red"}
+
+
+@rank_zero_only
+def show(result: Result) -> None:
+    """Prints the verdict and the first rows of the table, on rank zero."""
+    console = Console()
+    if not console.is_terminal:  # a log file has no width to keep to
+        console.width = max(console.width, 120)
+    console.print()
+    console.print(_layout(result))
+
+
+def as_text(result: Result) -> str:
+    file = io.StringIO()
+    Console(file=file, width=120, force_jupyter=False, color_system=None).print(_layout(result))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def progress(iterable: Iterable[T], description: str) -> Iterator[T]:
+    """The items, with a bar in rank zero's terminal once the pass has taken two seconds."""
+    total = operator.length_hint(iterable) or None
+    disable = True if rank_zero_only.rank else None  # None: only in a terminal
+    yield from tqdm(iterable, printable(description), total, leave=False, delay=2, disable=disable)
+
+
+def _layout(result: Result) -> Group:
+    # Every string goes in as Text, which rich does not read as markup.
+    source = result.table()
+    head = [Text(printable(result.title), "bold"), Text(printable(result.verdict()), _STYLES[result.status()])]
+    if not source.rows:
+        return Group(*head)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    rows = source.texts()[: source.brief]
+    for index, (column, numeric) in enumerate(zip(source.columns, source.numeric(), strict=True)):
+        # A column of numbers is as narrow as its header can wrap, so that the names get the room.
+        words = [*printable(column).split(), *(row[index] for row in rows)]
+        width = min(max(map(len, words), default=1), 16) if numeric else None
+        table.add_column(Text(printable(column)), justify="right" if numeric else "left", width=width, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    hidden = len(source.rows) - source.brief
+    return Group(*head, table, *([Text(f"… and {hidden:,} more rows", "dim")] if hidden > 0 else []))
