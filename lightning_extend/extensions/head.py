@@ -25,6 +25,7 @@ class Head(Extension):
         hidden: The widths of the hidden layers.
     """
 
+    masks_padding = True
     mean: Tensor
     scale: Tensor
 

@@ -33,6 +33,7 @@ class Point:
     shape: tuple[int, ...] | None = None
     floating: bool = False
     flipped: bool = False  # 1-D convolutions and channels-last maps; see ``canonical``
+    length: int = 0  # of the tuple that held the tensor, if one did
     tensor: int = -1  # taps that saw one tensor object share this number
     edits: int = 0  # how often that tensor had been changed in place
 
@@ -64,6 +65,7 @@ class Survey:
         if tensor is not None:
             point.shape, point.floating = tuple(tensor.shape), tensor.is_floating_point()
             point.flipped = self._flipped(point.shape)
+            point.length = len(value) if isinstance(value, tuple) else 0
             point.tensor = self._numbers.setdefault(tensor, len(self.points))
             point.edits = 0 if tensor.is_inference() else tensor._version
 

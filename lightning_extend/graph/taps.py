@@ -83,11 +83,13 @@ class Taps:
         taps: Iterable[str],
         keep: Callable[[str, Tensor], Any] = lambda tap, tensor: tensor.clone(),
         stop: bool = False,
+        swap: Callable[[str, Callable[..., Any]], Callable[..., Any]] = lambda name, forward: forward,
     ) -> tuple[Any, dict[str, Any]]:
         """The model's output, and ``keep(tap, tensor)`` for each tap.
 
         ``keep`` must not return the tensor itself, which an in-place layer may overwrite next.
-        With ``stop`` the pass ends at the deepest tap, and the output is None.
+        With ``stop`` the pass ends at the deepest tap, and the output is None. ``swap`` may give a tapped layer
+        another forward.
         """
         wanted = list(dict.fromkeys(taps))
         found: dict[str, Any] = {}
@@ -105,7 +107,7 @@ class Taps:
 
         def listener(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             see(name + INPUT, (args, kwargs))
-            output = forward(*args, **kwargs)
+            output = swap(name, forward)(*args, **kwargs)
             see(name, output)
             return output
 

@@ -1,0 +1,136 @@
+"""One addition: an extension, the taps that it reads, and the scale of its scores."""
+
+import importlib
+import json
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import extensions
+from ..batches import Inputs
+from ..errors import ExtendError
+from ..extensions.adapted import Adapted
+from ..extensions.extension import Extension
+from ..graph.classifier import class_axis
+from ..graph.survey import canonical
+from .losses import Task
+
+
+@dataclass
+class Layout:
+    """All that an addition's structure depends on, as JSON values.
+
+    ``classes`` names the columns that join the old scores; without it the addition is an output called ``name``.
+    """
+
+    name: str
+    task: Task
+    outputs: int
+    classes: list[str] | None
+    trainable: str
+    base: str
+    taps: list[str]
+    flipped: list[bool]
+    shapes: list[list[int]]
+    extension: dict[str, Any]
+    removed: list[str] = field(default_factory=list)
+    replay: list[tuple[str, int]] = field(default_factory=list)  # class name and row count, in the rows' order
+
+
+class Calibration(nn.Module):
+    """The data's share of an addition: scores are ``extension * scale + offset - shift``."""
+
+    scale: Tensor
+    offset: Tensor
+    shift: Tensor
+    replay: Tensor
+
+    def __init__(self, outputs: int, replay: tuple[int, int]) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones(outputs))
+        self.register_buffer("offset", torch.zeros(outputs))
+        self.register_buffer("shift", torch.zeros(()))
+        self.register_buffer("replay", torch.zeros(replay))
+
+
+class Addition(nn.Module):
+    def __init__(self, layout: Layout, base: nn.Module) -> None:
+        super().__init__()
+        self.layout = layout
+        self.extension = _construct(layout.extension)
+        if isinstance(self.extension, Adapted):
+            self.extension.attach(base)
+        self.extension.build([tuple(shape) for shape in layout.shapes], layout.outputs)
+        rows = sum(count for _, count in layout.replay)
+        self.calibration = Calibration(layout.outputs, (rows, layout.shapes[0][-1] if rows else 0))
+        like = next((p for p in base.parameters() if p.is_floating_point()), torch.empty(0))
+        # A half-precision base still gets an extension that can be trained.
+        for part in (self.extension.learned(), self.calibration):
+            part.to(like.device, torch.promote_types(like.dtype, torch.float32))
+
+    @property
+    def class_names(self) -> list[str]:
+        return [name for name in self.layout.classes or () if name not in self.layout.removed]
+
+    def prepare(self, found: Mapping[str, Tensor], mask: Tensor | None) -> list[Tensor]:
+        """The frozen part of the work, from the recorded taps."""
+        features = [found[tap] for tap in self.layout.taps]
+        if isinstance(self.extension, Adapted):
+            return features
+        dtype = self.calibration.scale.dtype
+        features = [canonical(x, flip).to(dtype) for x, flip in zip(features, self.layout.flipped, strict=True)]
+        return list(self.extension.prepare(features, mask))
+
+    def read(self, features: list[Tensor], inputs: Inputs) -> list[Tensor]:
+        """What the extension's ``forward`` takes."""
+        if isinstance(self.extension, Adapted):
+            return [x.to(self.calibration.scale.dtype) for x in self.extension.through(features, inputs)]
+        return features
+
+    def forward(self, features: list[Tensor], inputs: Inputs) -> Tensor:
+        scores = self.extension(self.read(features, inputs), inputs.mask)
+        axis, calibration = class_axis(scores), self.calibration
+        scores = scores.movedim(axis, -1) * calibration.scale + (calibration.offset - calibration.shift)
+        if self.layout.removed:
+            scores = scores[..., [i for i, name in enumerate(self.layout.classes or ()) if name in self.class_names]]
+        return scores.movedim(-1, axis)
+
+
+def describe(extension: Extension) -> dict[str, Any]:
+    kind = type(extension)
+    try:
+        described = {"arguments": extension.arguments(), "plan": extension.plan}
+        return {"class": kind.__qualname__, "from": _home(kind)} | json.loads(json.dumps(described))
+    except (AttributeError, TypeError) as error:
+        raise ExtendError(
+            f"{kind.__name__} cannot be saved ({error}). Keep each constructor argument in an attribute of the same "
+            "name, and use only numbers, strings, lists and dicts."
+        ) from error
+
+
+def _construct(described: dict[str, Any]) -> Extension:
+    """Only a subclass that the program has itself imported is built: a file never causes an import."""
+    for found in pkgutil.iter_modules(extensions.__path__):
+        importlib.import_module(f"{extensions.__name__}.{found.name}")
+    named = [kind for kind in _subclasses(Extension) if kind.__qualname__ == described["class"]]
+    if not named:
+        raise ExtendError(f"The extension {described['class']} of {described['from']} is unknown. Import it first.")
+    # A script's classes are in __main__ while it trains, and in a module when another program imports it.
+    kind = ([kind for kind in named if _home(kind) == described["from"]] or named)[-1]
+    extension = kind(**described["arguments"])
+    extension.plan = described["plan"]
+    return extension
+
+
+def _home(kind: type) -> str:
+    return "lightning_extend" if kind.__module__.startswith("lightning_extend.") else kind.__module__
+
+
+def _subclasses(kind: type[Extension]) -> Iterator[type[Extension]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)

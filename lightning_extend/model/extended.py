@@ -1,0 +1,119 @@
+"""A base and its additions as one plain module."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import Inputs, ModelIO, bind
+from ..errors import ExtendError, listing
+from ..graph.classifier import Classifier, class_axis, resized
+from ..graph.modes import private_copy
+from ..graph.taps import Taps
+from .addition import Addition
+
+
+class Outputs(dict[str, Any]):
+    """``.old`` is what the base returns, and each added output has its own name."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no output {name!r}, only {listing(self)}.")
+        return self[name]
+
+
+class ExtendedModel(nn.Module):
+    """Runs the base once, and each addition on what it read there.
+
+    With added classes it returns the joined scores. With added outputs it returns ``Outputs``, which an exported
+    program gives as a plain dict. The base stays in eval mode whatever calls ``train``.
+    """
+
+    def __init__(self, base: nn.Module, io: ModelIO, base_names: list[str] | None) -> None:
+        super().__init__()
+        self.base = base
+        self.additions: Any = nn.ModuleList()
+        self.io = ModelIO(scores=io.scores, classifier=io.classifier)
+        self.base_names = base_names  # empty for a bare encoder, None if unknown
+        self.classifier: Classifier | None = None
+        self.taps = Taps(base)
+
+    @property
+    def receiver(self) -> nn.Module:
+        return getattr(self.base, "receiver", self.base)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        if self.base_names is None:
+            return None
+        return self.base_names + [name for addition in self.additions for name in addition.class_names]
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def with_addition(self, addition: Addition) -> "ExtendedModel":
+        """A model that shares this one's base and additions, and has one more."""
+        self.taps.add(self.base, addition.layout.taps)
+        model = copy.copy(self)
+        model._modules = {"base": self.base, "additions": nn.ModuleList([*self.additions, addition.eval()]).eval()}
+        return model
+
+    def remove_class(self, name: str) -> "ExtendedModel":
+        """A copy without an added class. Other scores keep their values, and later classes move down one id."""
+        model: Any = private_copy(self)
+        for addition in model.additions:
+            if name in addition.class_names:
+                addition.layout.removed.append(name)
+                if hasattr(addition.extension, "forget"):
+                    addition.extension.forget(addition.layout.classes.index(name))
+                return model
+        added = [known for addition in self.additions for known in addition.class_names]
+        raise ExtendError(f"{name!r} is not an added class. Those are {listing(added) or 'none'}.")
+
+    def record(self, inputs: Inputs, more: tuple[str, ...] = ()) -> tuple[Any, dict[str, Tensor]]:
+        """One pass of the base: its output, and every addition's taps."""
+        taps = [tap for addition in self.additions for tap in addition.layout.taps]
+        return self.taps.record(self.base, inputs, [*taps, *more])
+
+    def assemble(self, output: Any, found: Mapping[str, Tensor], inputs: Inputs, count: int | None = None) -> Any:
+        """The result of the first ``count`` additions, or of all, from a recorded pass."""
+        named, bare = {}, self.base_names == []
+        for addition in list(self.additions)[:count]:
+            new = addition(addition.prepare(found, inputs.mask), inputs)
+            if addition.layout.classes is None:
+                named[addition.layout.name] = new
+            else:
+                output, bare = new if bare else join(self.io.get_scores(output), new), False
+        if torch.compiler.is_exporting():  # a program must load without this package, or the base's
+            output = dict(output) if isinstance(output, Mapping) else output
+            return {"old": output, **named} if named else output
+        return Outputs(old=output, **named) if named else output
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        """A call's arguments for the base. A whole mapping batch may stand for them."""
+        if kwargs or (len(args) == 1 and not isinstance(args[0], Mapping)):
+            return Inputs(args, kwargs)
+        return bind(self, args[0] if len(args) == 1 else args)
+
+    # torch.export and ONNX need the usual text arguments by name.
+    def forward(
+        self,
+        x: Any = None,
+        *more: Any,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        text = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        kwargs = {name: value for name, value in text.items() if value is not None} | kwargs
+        inputs = self.inputs(() if x is None else (x, *more), kwargs)
+        return self.assemble(*self.record(inputs), inputs)
+
+
+def join(old: Tensor, new: Tensor) -> Tensor:
+    """Old and new scores are computed apart: one wider matrix product would round the old ones differently."""
+    return torch.cat([old, resized(new, old).to(old.dtype)], class_axis(old))

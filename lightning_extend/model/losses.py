@@ -1,0 +1,62 @@
+"""Targets and losses of the four tasks, and distillation. No loss here waits for the device."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import ExtendError, listing
+from ..graph.classifier import class_rows
+
+Task = Literal["regression", "binary", "multiclass", "multilabel"]
+MISSING = -100
+TEMPERATURE = 2.0
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Refuses a value that the ``Literal`` type ``choices`` does not list."""
+    if value not in get_args(choices):
+        raise ExtendError(f"{name}={value!r} is unknown. Choose one of {listing(get_args(choices))}.")
+
+
+def as_target(target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor:
+    """A batch's target for scores of this shape: class ids with -100 for missing, or floats with NaN."""
+    wanted = shape
+    if task == "multiclass":
+        wanted = (shape[0], *shape[2:]) if len(shape) == 4 else shape[:-1]
+    if [size for size in target.shape if size != 1] != [size for size in wanted if size != 1]:
+        kind = "class id" if task == "multiclass" else "value per output"
+        raise ExtendError(
+            f"The target has the shape {tuple(target.shape)}, but task={task!r} with scores of the shape {shape} needs "
+            f"{wanted}: one {kind}. Correct the target, the task or the number of outputs."
+        )
+    target = target.reshape(wanted)
+    if task == "multiclass":
+        return target.nan_to_num(MISSING).long() if target.is_floating_point() else target.long()
+    target = target if target.dtype == torch.float64 else target.float()
+    return target if task == "regression" else target.masked_fill(target == MISSING, torch.nan)
+
+
+def task_loss(scores: Tensor, target: Tensor, task: Task, weight: Tensor | None = None) -> Tensor:
+    """The mean loss over the labels that are present. ``weight`` is per class, and should average 1 on the data."""
+    scores = scores.float()
+    if task == "multiclass":
+        total = F.cross_entropy(class_rows(scores), target.flatten(), weight, ignore_index=MISSING, reduction="sum")
+        return total / (target != MISSING).sum().clamp(min=1)
+    present, filled = ~target.isnan(), target.nan_to_num().float()
+    if task == "regression":
+        # Unlike a square, this keeps its pull as the error nears zero, and an outlier cannot dominate it.
+        losses = F.l1_loss(scores, filled, reduction="none")
+    else:
+        losses = F.binary_cross_entropy_with_logits(scores, filled, reduction="none")
+    return (losses * present).sum() / present.sum().clamp(min=1)
+
+
+def distillation(scores: Tensor, teacher: Tensor, softmax: bool) -> Tensor:
+    """Learning without Forgetting: the divergence of softened class probabilities, or else the squared change."""
+    scores, teacher = scores.float(), teacher.float()
+    if not softmax:
+        return F.mse_loss(scores, teacher)
+    student, wanted = (F.log_softmax(class_rows(x) / TEMPERATURE, -1) for x in (scores, teacher))
+    return F.kl_div(student, wanted, reduction="batchmean", log_target=True) * TEMPERATURE**2

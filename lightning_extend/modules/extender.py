@@ -1,0 +1,281 @@
+"""What AddClasses, AddOutput and AddLayer share: a private base, the guard, and saving."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+from torch import Tensor, nn
+
+from ..batches import ModelIO
+from ..errors import ExtendError, listing
+from ..graph.digest import fingerprint
+from ..graph.guard import Guard, named_tensors
+from ..graph.modes import evaluating, private_copy, unwrapped
+from ..model import storage
+from ..reporting.result import Result
+from . import optimizers
+from .loaders import precision
+from .optimizers import LRSchedulerCallable, OptimizerCallable
+from .settings import refuse_settings, refuse_sharding
+
+STATE = "_extra_state"  # torch's key for get_extra_state
+GUARD_SHARE = 0.02  # of the run's time
+
+
+class Extender(LightningModule):
+    """Holds ``model``, but registers only the parts of it that train, under ``learned``.
+
+    So Lightning never averages, syncs, saves or switches the mode of a frozen weight. The ``state_dict`` describes the
+    structure too, so loading one rebuilds a module that has seen no data.
+
+    Attributes:
+        original: A private copy of the model before this addition. Training never changes it.
+        model: The model with the addition.
+        results: What the module itself found out, for a report.
+    """
+
+    original: nn.Module
+    model: nn.Module
+    class_names: list[str] | None = None
+
+    def __init__(
+        self,
+        base: nn.Module,
+        io: ModelIO | None = None,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+    ) -> None:
+        super().__init__()
+        io = io or ModelIO()
+        self.original = self.model = private_copy(_plain(base, io))
+        self.fingerprint = fingerprint(self.original.state_dict())
+        self.io, self._given_io = dataclasses.replace(io, model=None), io
+        self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
+        self.learned = nn.ModuleDict()
+        self.results: list[Result] = []
+        self._guard: Guard | None = None
+        self._next_check = 0.0
+        self.eval()
+
+    # What a subclass supplies.
+
+    @property
+    def network(self) -> nn.Module:
+        """The live copy of the base, whose layers have the names that the user knows."""
+        return self.model
+
+    @property
+    def freezes(self) -> bool:
+        """Whether some of the base's weights must stay as they are."""
+        return True
+
+    def describe(self) -> dict[str, Any]:
+        """JSON values from which ``blank`` and ``rebuild`` restore all but the weights."""
+        raise NotImplementedError
+
+    @classmethod
+    def blank(cls, base: nn.Module, description: dict[str, Any], io: ModelIO) -> Self:
+        """A module with the description's constructor arguments."""
+        raise NotImplementedError
+
+    def rebuild(self, description: dict[str, Any]) -> None:
+        """Takes the described structure. Must keep the parameters it has if they already fit."""
+        raise NotImplementedError
+
+    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        """The parameters to train, with their default peak rates."""
+        raise NotImplementedError
+
+    def export(self) -> nn.Module:
+        """An independent ``nn.Module`` in eval mode: to serve, or as the base of the next addition."""
+        return private_copy(self.model)
+
+    # The model outside Lightning's sight.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (object.__setattr__ if name in ("model", "original") else nn.Module.__setattr__)(self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_guard": None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.original._apply(fn, recurse)
+        self.model._apply(fn, recurse)
+        return super()._apply(fn, recurse)
+
+    def learn(self, **parts: nn.Module) -> None:
+        """Registers the parts of ``model`` that are trained and saved."""
+        self.learned = nn.ModuleDict(parts).train(self.training)
+
+    @property
+    def receiver(self) -> nn.Module:
+        return getattr(self.original, "receiver", self.original)
+
+    # Lightning's hooks.
+
+    def setup(self, stage: str) -> None:
+        refuse_sharding(self.trainer)
+        if self.freezes:
+            floats = (x.dtype for x in named_tensors(self.original).values() if x.is_floating_point())
+            refuse_settings(self.trainer, registered=False, dtype=next(floats, torch.float32))
+        if stage == "fit":
+            if any(isinstance(c, StochasticWeightAveraging) for c in self.trainer.callbacks):  # type: ignore[attr-defined]
+                raise ExtendError(
+                    "StochasticWeightAveraging copies the module before its new part exists. Use WeightAveraging."
+                )
+            self.train()
+
+    def configure_optimizers(self) -> Any:
+        return optimizers.configure(self.trainer, self.parameter_groups(), self.optimizer, self.lr_scheduler)
+
+    def on_train_start(self) -> None:
+        held = {id(p) for optimizer in self.trainer.optimizers for g in optimizer.param_groups for p in g["params"]}
+        if not any(id(p) in held for p in self.parameters()) and list(self.parameters()):
+            raise ExtendError(
+                "The optimizer holds none of the new parameters: it was built before them. "
+                "Give it to the module as optimizer=, a function of the parameters."
+            )
+
+    def on_train_epoch_end(self) -> None:
+        if time.perf_counter() >= self._next_check:
+            self.check_guard()
+
+    def on_train_end(self) -> None:
+        self.check_guard()
+
+    def teardown(self, stage: str) -> None:
+        self._guard = None
+        self.eval()
+
+    def start_guard(self, outputs: Callable[[], Mapping[str, Tensor]] = dict) -> None:
+        """From now to the end of ``fit``, these outputs and every tensor that is not learned must stay the same."""
+
+        def frozen() -> dict[str, Tensor]:
+            learned = set(map(id, named_tensors(self.learned).values()))
+            return {name: x for name, x in named_tensors(self.model).items() if id(x) not in learned}
+
+        def fixed() -> Mapping[str, Tensor]:
+            with evaluating(self), precision(self.trainer):
+                return outputs()
+
+        self._guard = Guard(frozen, fixed)
+        self.check_guard()
+
+    def check_guard(self) -> None:
+        if self._guard is not None:
+            start = time.perf_counter()
+            self._guard.check()
+            self._next_check = start + (time.perf_counter() - start) / GUARD_SHARE
+
+    # Saving.
+
+    def get_extra_state(self) -> Tensor:
+        return _encode(self._description())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        description = _decode(state)
+        storage.check_format(description)
+        if description["module"] != self._kind():
+            raise ExtendError(f"This was saved by {description['module']}, not {self._kind()}. Open it with lx.load.")
+        _check_base(description, self.fingerprint)
+        with torch.inference_mode(False), torch.random.fork_rng([]):
+            self.rebuild(description)
+
+    def _kind(self) -> str:
+        return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("lightning_extend."))
+
+    def _description(self) -> dict[str, Any]:
+        fields = vars(self._given_io)
+        functions = [name for name, value in fields.items() if callable(value)]
+        return {
+            "format": storage.FORMAT,
+            "written_by": version("lightning-extend"),
+            "module": self._kind(),
+            "base": self.fingerprint,
+            "io": {name: value for name, value in fields.items() if value is not None and name not in functions},
+            "io_functions": functions,
+        } | self.describe()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.trainer.world_size == 1:  # so that a resumed run shuffles and drops out as an unbroken one
+            checkpoint["rng"] = torch.get_rng_state()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if STATE not in checkpoint["state_dict"]:
+            raise ExtendError(f"This checkpoint was not written by {self._kind()}. Give one that was.")
+        if self.trainer.state.fn == "fit" and "rng" in checkpoint:
+            torch.set_rng_state(checkpoint["rng"].cpu())
+
+    def save(self, path: str | Path) -> None:
+        """Writes what was trained, as safetensors and JSON, into a folder. An interrupted save keeps the last one."""
+        if self.global_rank == 0:
+            tensors = self.state_dict()
+            storage.write(Path(path), _decode(tensors.pop(STATE)), tensors)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, base: nn.Module, io: ModelIO | None = None, **options: Any
+    ) -> "Extender":
+        """As ``lx.load``. A checkpoint holds no base, so it must be given."""
+        module = load(checkpoint_path, base, io)
+        return module.to(options["map_location"]) if options.get("map_location") else module
+
+
+def load(path: str | Path, base: nn.Module, io: ModelIO | None = None) -> Extender:
+    """Opens a folder that ``save`` wrote, or a Lightning checkpoint, on the base that it was trained on.
+
+    ``io`` is needed only if the module's own held functions, which are never saved.
+    """
+    from .add_classes import AddClasses
+    from .add_layer import AddLayer
+    from .add_output import AddOutput
+
+    path = Path(path)
+    if path.is_file():
+        with storage.reading(path):
+            tensors = torch.load(path, map_location="cpu", weights_only=True)["state_dict"]
+            description = _decode(tensors[STATE])
+            storage.check_format(description)
+    else:
+        description, tensors = storage.read(path)
+        tensors[STATE] = _encode(description)
+    kinds: dict[str, type[Extender]] = {kind.__name__: kind for kind in (AddClasses, AddLayer, AddOutput)}
+    with storage.reading(path):
+        if io is None and description["io_functions"]:
+            raise ExtendError(
+                f"This module's ModelIO had functions for {listing(description['io_functions'])}, and code is never "
+                "saved. Give the same io= to lx.load."
+            )
+        io = io or ModelIO(**description["io"])
+        _check_base(description, fingerprint(_plain(base, io).state_dict()))
+        module = kinds[description["module"]].blank(base, description, io)
+        module.load_state_dict(tensors)
+    return module
+
+
+def _plain(base: nn.Module, io: ModelIO) -> nn.Module:
+    return base.model if isinstance(base, Extender) else io.get_model(unwrapped(base))
+
+
+def _check_base(description: dict[str, Any], found: str) -> None:
+    if description["base"] != found:
+        earlier = [step["name"] for step in description.get("lineage", [])]
+        raise ExtendError(
+            "This was trained on another base: the weights differ. Give the very model that it was trained on, in the "
+            "same dtype" + (f", with its earlier additions loaded: {listing(earlier)}." if earlier else ".")
+        )
+
+
+def _encode(description: dict[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8).clone()
+
+
+def _decode(state: Tensor) -> dict[str, Any]:
+    return json.loads(state.cpu().numpy().tobytes())

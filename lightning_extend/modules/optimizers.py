@@ -1,0 +1,63 @@
+"""The optimizer and schedule that need no tuning."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+from .loaders import val_loaders
+
+# LightningCLI's own aliases, without importing its parser.
+OptimizerCallable = Callable[[Iterable], Optimizer]
+LRSchedulerCallable = Callable[[Optimizer], LRScheduler | ReduceLROnPlateau]
+
+BASE_LR = 5e-5  # for trained weights, which a new part's rate would wreck
+WARM_UP = 0.05
+
+
+def configure(
+    trainer: Trainer,
+    groups: list[tuple[list[nn.Parameter], float]],
+    optimizer: OptimizerCallable | None,
+    lr_scheduler: LRSchedulerCallable | None,
+) -> Any:
+    """The user's optimizer and scheduler, or else AdamW at each group's rate with a warm-up and a cosine to zero."""
+    if optimizer is None:
+        built: Optimizer = AdamW(
+            [{"params": p, "lr": lr} for p, lr in groups if p], weight_decay=0.0, fused=not trainer.gradient_clip_val
+        )
+    else:
+        built = optimizer([parameter for parameters, _ in groups for parameter in parameters])
+    if lr_scheduler is not None:
+        scheduler = lr_scheduler(built)
+        config = {
+            "scheduler": scheduler,
+            "interval": "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch",
+        }
+        if isinstance(scheduler, ReduceLROnPlateau):
+            config["monitor"] = "val/loss" if val_loaders(trainer) else "train/loss"
+        return {"optimizer": built, "lr_scheduler": config}
+    if optimizer is not None:
+        return built
+    return {"optimizer": built, "lr_scheduler": {"scheduler": LambdaLR(built, _cosine(trainer)), "interval": "step"}}
+
+
+def _cosine(trainer: Trainer) -> Callable[[int], float]:
+    @cache
+    def steps() -> float:
+        # Asked for late: before training starts, the question would stop a stateful loader from resuming.
+        total = trainer.estimated_stepping_batches
+        return total if total > 0 else math.inf
+
+    def factor(step: int) -> float:
+        if step == 0:
+            return 0.1
+        warm = min(WARM_UP * steps(), 100)
+        return min(0.1 + step / warm, 1) * (1 + math.cos(math.pi * min(step / steps(), 1))) / 2
+
+    return factor
