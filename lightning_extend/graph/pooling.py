@@ -1,6 +1,10 @@
 """Vectors from maps and token sequences, without their padding."""
 
+import math
+
 from torch import Tensor
+
+from ..batches import Inputs
 
 
 def token_mask(tokens: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -20,3 +24,17 @@ def pool(features: Tensor, mask: Tensor | None) -> Tensor:
     if real is None:
         return features.mean(1)
     return features.masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
+
+
+def patch_grid(inputs: Inputs) -> bool:
+    """Whether a model's tokens are the patches of one square image."""
+    shape = inputs.tensors[0].shape
+    return inputs.mask is None and len(shape) == 4 and shape[2] == shape[3]
+
+
+def as_grid(features: Tensor) -> Tensor:
+    """A square image's tokens as a map, without the class and register tokens before them. The rest pass through."""
+    if features.ndim != 3:
+        return features
+    side = math.isqrt(features.shape[1])
+    return features[:, -side * side :].unflatten(1, (side, side)).movedim(-1, 1)

@@ -63,6 +63,7 @@ class Pass:
         share = slice(trainer.global_rank, None, trainer.world_size) if shard else slice(None)
         self.limit = limit if isinstance(limit, int) else None
         self.batches: Iterable[Any] = loader
+        self.shuffled = False  # whether the first rows are a fair sample of all
         if isinstance(loader, list | tuple):
             self.batches = _some(list(loader), limit, shuffle)[share]
         elif isinstance(loader, DataLoader):
@@ -77,6 +78,7 @@ class Pass:
             else:
                 batches = _some(_index_batches(loader, shuffle, limit != 1.0), limit, False)[share]
                 self.batches = DataLoader(loader.dataset, batch_sampler=batches, **options)
+                self.shuffled = shuffle and loader.batch_size is not None
 
     def __length_hint__(self) -> int:
         try:

@@ -1,0 +1,98 @@
+"""A fair sample of a loader's rows, summarised at every depth in one pass."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from ..batches import Inputs, ModelIO
+from ..errors import ExtendError
+from ..graph.classifier import find_classifier
+from ..graph.modes import device_of
+from ..graph.pooling import as_grid, patch_grid
+from ..graph.survey import Survey, canonical
+from ..graph.taps import INPUT, tapped
+from .holdout import labelled
+from .summaries import summarise
+
+
+class Sample:
+    """A reservoir of rows: the targets, and each layer's summaries. The model runs only on rows that enter it."""
+
+    def __init__(self, model: nn.Module, io: ModelIO, task: str | None, layers: list[str] | None, size: int) -> None:
+        self.model, self.io, self.task, self.layers, self.size = model, io, task, layers, size
+        self.seen, self.generator = 0, torch.Generator().manual_seed(0)
+        self.flipped: dict[str, bool] = {}
+        self.summaries: dict[str, list[Tensor]] = {}
+
+    def add(self, batch: Any) -> None:
+        inputs, given = self.io.get_inputs(batch, self.model), self.io.get_target(batch)
+        if not given.ndim or len(given) != inputs.size:
+            raise ExtendError(f"A batch of {inputs.size} inputs has a target of shape {tuple(given.shape)}.")
+        targets = labelled(given, self.task)
+        if not self.flipped:
+            self._prepare(move_data_to_device(inputs.rows(slice(3)), device_of(self.model)))
+            self.targets, self.dtype = targets.new_empty(self.size, targets.shape[1]), given.dtype
+        if targets.shape[1] != self.targets.shape[1]:
+            raise ExtendError("The target's width varies between batches. A probe needs one target per example.")
+        rows, slots = self._admit((~targets.isnan()).any(1).nonzero()[:, 0])
+        if not rows:
+            return
+        self.targets[slots] = targets[rows]
+        inputs = move_data_to_device(inputs if len(rows) == inputs.size else inputs.rows(rows), device_of(self.model))
+        for tap, views in self._summaries(inputs).items():
+            if tap not in self.summaries:
+                self.summaries[tap] = [torch.empty(self.size, view.shape[1], dtype=view.dtype) for view in views]
+            for kept, view in zip(self.summaries[tap], views, strict=True):
+                kept[slots] = view.cpu()
+
+    def _admit(self, rows: Tensor) -> tuple[list[int], list[int]]:
+        """The rows that enter, and their slots (Vitter's algorithm R)."""
+        order = torch.arange(self.seen, self.seen + len(rows))
+        drawn = (torch.rand(len(rows), generator=self.generator, dtype=torch.float64) * (order + 1)).long()
+        self.seen += len(rows)
+        slots = torch.where(order < self.size, order, drawn).tolist()
+        entering = {slot: row for slot, row in zip(slots, rows.tolist(), strict=True) if slot < self.size}
+        pairs = sorted((row, slot) for slot, row in entering.items())
+        return [row for row, _ in pairs], [slot for _, slot in pairs]
+
+    def _prepare(self, inputs: Inputs) -> None:
+        survey = Survey(self.model, inputs)
+        if self.layers is None:
+            taps, self.features = _candidates(survey, self.io)
+        elif isinstance(self.layers, str) or not self.layers:
+            raise ExtendError(f"layers={self.layers!r} must list layer names, such as {survey.layers()[:2]}.")
+        else:
+            for tap in self.layers:
+                survey.require(tap)
+            taps = [tap for tap in survey.points if tap in self.layers]
+            self.features = taps[-1]
+        self.flipped = {tap: survey.points[tap].flipped for tap in taps}
+
+    def _summaries(self, inputs: Inputs) -> dict[str, tuple[Tensor, Tensor]]:
+        patches = patch_grid(inputs)
+
+        def keep(tap: str, tensor: Tensor) -> tuple[Tensor, Tensor]:
+            x = canonical(tensor, self.flipped[tap])
+            with torch.autocast(x.device.type, enabled=False):
+                return summarise(as_grid(x) if patches else x, inputs.mask)
+
+        with tapped(self.model, self.flipped) as taps:
+            return taps.record(self.model, inputs, self.flipped, keep, stop=True)[1]
+
+
+def _candidates(survey: Survey, io: ModelIO) -> tuple[list[str], str]:
+    """The taps to score, and the one among them that holds the last features."""
+    taps = survey.layers()
+    with suppress(ExtendError):  # an encoder has no classifier
+        name = find_classifier(survey, io).name
+        features = name + INPUT
+        taps = [tap for tap in taps if tap != name]
+        values = survey.read([*taps, features])
+        # Shapes may differ only by axes of length one, as after pooling.
+        same = [tap for tap in taps if torch.equal(values[tap].squeeze(), values[features].squeeze())]
+        features = same[-1] if same else features
+        return [tap for tap in survey.points if tap in (*taps, features)], features
+    return taps, taps[-1]
