@@ -120,6 +120,13 @@ class ModelIO:
             )
         return target
 
+    def has_target(self, batch: Any) -> bool:
+        try:
+            self.get_target(batch)
+        except ExtendError:
+            return False
+        return True
+
     def get_ids(self, batch: Any) -> list[Any] | None:
         if self.id is not None:
             ids = _pick(batch, self.id, "id")

@@ -75,7 +75,8 @@ class RowCache(Cache):
     def __init__(self, work: Work, spool: Spool) -> None:
         super().__init__(work, spool)
         self.trims = False
-        self.tokens: list[bool] = []  # which results have a token axis
+        self.along: list[bool] = []  # which inputs have a token axis
+        self.tokens: list[bool] = []  # and which results
 
     def verify(self, example: Inputs, work: Work, masks_padding: bool) -> None:
         """``work`` gives the cached results first, then any others that padding or the batch must not change."""
@@ -89,6 +90,7 @@ class RowCache(Cache):
             tokens = _same_alone(work, padded, _trimmed(padded.rows(slice(1)), length - 1))
             if tokens is not None and (masks_padding or not any(tokens)):
                 self.trims, self.tokens = True, tokens
+                self.along = [x.ndim > 1 and x.shape[1] == length for x in example.tensors]
                 return
         self.on = _same_alone(work, example, example.rows(slice(1))) is not None
 
@@ -96,15 +98,14 @@ class RowCache(Cache):
         """A hash and a length for each row, or None if the input does not split into rows."""
         size, tensors, mask = host.size, host.tensors, host.mask
         others = _others(host)
-        if any(x.ndim == 0 or len(x) != size for x in tensors) or (self.trims and (mask is None or mask.ndim != 2)):
+        if any(x.ndim == 0 or len(x) != size for x in tensors) or (self.trims and len(tensors) != len(self.along)):
             return None
         if not all(isinstance(leaf, int | float | None) for leaf in others):
             return None
-        width, lengths = 0, [0] * size
+        width, lengths, along = 0, [0] * size, [False] * len(tensors)
         if self.trims and mask is not None:
-            width = mask.shape[1]
+            width, along = mask.shape[1], self.along
             lengths = ((mask != 0) * torch.arange(1, width + 1, device=mask.device)).amax(1).clamp(min=1).tolist()
-        along = [x.ndim > 1 and x.shape[1] == width for x in tensors]
         shapes = [(x.dtype, x.shape[1 + cut :]) for x, cut in zip(tensors, along, strict=True)]
         seed = xxhash.xxh3_64_intdigest(repr((shapes, along, list(host.kwargs), others)).encode())
         arrays = [raw_bytes(x).reshape(size, width if cut else 1, -1) for x, cut in zip(tensors, along, strict=True)]

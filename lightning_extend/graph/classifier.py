@@ -10,8 +10,13 @@ from torch.nn import functional as F
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from .survey import Survey
+from .taps import INPUT
 
 Route = Literal["direct", "resized", "indirect"]
+
+
+class ReturnsProbabilities(ExtendError):
+    """The model is a classifier, but hides its logits."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ def find_classifier(survey: Survey, io: ModelIO) -> Classifier:
             "head has one row per class. Set io=ModelIO(classifier=...) or ModelIO(scores=...) if the model has one."
         )
     if any(_close(squash(outputs[names[0]]), scores) for squash in (torch.sigmoid, _softmax)):
-        raise ExtendError(
+        raise ReturnsProbabilities(
             f"The model returns probabilities, not the logits of {names[0]!r}. "
             "Remove its final softmax or sigmoid, or set io=ModelIO(scores=...) to its logits."
         )
@@ -103,3 +108,17 @@ def _close(output: Tensor, scores: Tensor) -> bool:
     if output.numel() != scores.numel():
         return False
     return torch.allclose(output.reshape(scores.shape).float(), scores.float(), rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+def last_features(survey: Survey, classifier: Classifier | None) -> str:
+    """The tap of a model's last features: what its head reads, or the output itself if it is an encoder."""
+    if classifier is not None:
+        return classifier.name + INPUT
+    if survey.problem(""):
+        return survey.layers()[-1]
+    modules, shape = dict(survey.model.named_modules()), survey.points[""].shape or ()
+    for name in reversed(survey.points):  # a head with a softmax or another function after it, or one of several
+        fits = len(shape) <= 2 and survey.points[name].shape in (shape, (*shape, 1))
+        if fits and isinstance(modules.get(name), nn.Linear) and not survey.problem(name):
+            return name + INPUT
+    return ""

@@ -38,7 +38,7 @@ class Layout:
     shapes: list[list[int]]
     extension: dict[str, Any]
     removed: list[str] = field(default_factory=list)
-    replay: list[tuple[str, int]] = field(default_factory=list)  # class name and row count, in the rows' order
+    replay: list[str] = field(default_factory=list)  # the class of each stored feature row
 
 
 class Calibration(nn.Module):
@@ -46,14 +46,13 @@ class Calibration(nn.Module):
 
     scale: Tensor
     offset: Tensor
-    shift: Tensor
     replay: Tensor
 
     def __init__(self, outputs: int, replay: tuple[int, int]) -> None:
         super().__init__()
         self.register_buffer("scale", torch.ones(outputs))
         self.register_buffer("offset", torch.zeros(outputs))
-        self.register_buffer("shift", torch.zeros(()))
+        self.shift = nn.Parameter(torch.zeros(()), requires_grad=False)
         self.register_buffer("replay", torch.zeros(replay))
 
 
@@ -65,7 +64,7 @@ class Addition(nn.Module):
         if isinstance(self.extension, Adapted):
             self.extension.attach(base)
         self.extension.build([tuple(shape) for shape in layout.shapes], layout.outputs)
-        rows = sum(count for _, count in layout.replay)
+        rows = len(layout.replay)
         self.calibration = Calibration(layout.outputs, (rows, layout.shapes[0][-1] if rows else 0))
         like = next((p for p in base.parameters() if p.is_floating_point()), torch.empty(0))
         # A half-precision base still gets an extension that can be trained.

@@ -14,6 +14,8 @@ from ..graph.modes import private_copy
 from ..graph.taps import Taps
 from .addition import Addition
 
+ALL = slice(None)
+
 
 class Outputs(dict[str, Any]):
     """``.old`` is what the base returns, and each added output has its own name."""
@@ -78,15 +80,18 @@ class ExtendedModel(nn.Module):
         taps = [tap for addition in self.additions for tap in addition.layout.taps]
         return self.taps.record(self.base, inputs, [*taps, *more])
 
-    def assemble(self, output: Any, found: Mapping[str, Tensor], inputs: Inputs, count: int | None = None) -> Any:
-        """The result of the first ``count`` additions, or of all, from a recorded pass."""
-        named, bare = {}, self.base_names == []
-        for addition in list(self.additions)[:count]:
+    def assemble(self, output: Any, found: Mapping[str, Tensor], inputs: Inputs, part: slice = ALL) -> Any:
+        """Applies the additions, or a part of them, to the output so far."""
+        named = dict(output) if isinstance(output, Outputs) else {"old": output}
+        output, additions = named.pop("old"), list(self.additions)
+        first = next((i for i, addition in enumerate(additions) if addition.layout.classes), None)
+        for index in range(len(additions))[part]:
+            addition = additions[index]
             new = addition(addition.prepare(found, inputs.mask), inputs)
             if addition.layout.classes is None:
                 named[addition.layout.name] = new
             else:
-                output, bare = new if bare else join(self.io.get_scores(output), new), False
+                output = new if index == first and self.base_names == [] else join(self.io.get_scores(output), new)
         if torch.compiler.is_exporting():  # a program must load without this package, or the base's
             output = dict(output) if isinstance(output, Mapping) else output
             return {"old": output, **named} if named else output

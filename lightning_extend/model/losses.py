@@ -38,6 +38,19 @@ def as_target(target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor:
     return target if task == "regression" else target.masked_fill(target == MISSING, torch.nan)
 
 
+def check_labels(target: Tensor, task: Task, classes: int) -> None:
+    """Refuses a target from ``as_target`` with a value that the task cannot have."""
+    if task == "multiclass":
+        wrong = (target != MISSING) & ((target < 0) | (target >= classes))
+        allowed = f"there are {classes} classes, with the ids 0 to {classes - 1}, and {MISSING} marks a missing label"
+    elif task == "regression":
+        wrong, allowed = target.isinf(), "a number must be finite, and NaN marks a missing one"
+    else:
+        wrong, allowed = (target < 0) | (target > 1), f"task={task!r} takes 0 to 1, and NaN marks a missing label"
+    if wrong.any():
+        raise ExtendError(f"The label {listing(target[wrong].unique().tolist(), 5)} is out of range: {allowed}.")
+
+
 def task_loss(scores: Tensor, target: Tensor, task: Task, weight: Tensor | None = None) -> Tensor:
     """The mean loss over the labels that are present. ``weight`` is per class, and should average 1 on the data."""
     scores = scores.float()

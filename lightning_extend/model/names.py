@@ -26,6 +26,8 @@ def _imagenet_names(config: dict[str, Any]) -> list[str] | None:
     return None if subset is None else ImageNetInfo(subset).label_descriptions()
 
 
-def spellings(name: str) -> set[str]:
+def spellings(name: str, synonyms: bool = True) -> set[str]:
     """The forms in which people write a class's name. ImageNet's names list synonyms, separated by commas."""
-    return {" ".join(part.replace("_", " ").casefold().split()) for part in (name, *name.split(", "))}
+    return {
+        " ".join(part.replace("_", " ").casefold().split()) for part in (name, *(name.split(", ") if synonyms else ()))
+    }

@@ -120,6 +120,13 @@ class Extender(LightningModule):
 
     # Lightning's hooks.
 
+    def configure_callbacks(self) -> list[Any]:
+        # The last hook before Lightning would warn of a validation_step that has no loader.
+        vars(self).pop("validation_step", None)
+        if self.trainer.state.fn == "fit" and not self.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined():
+            vars(self)["validation_step"] = None
+        return []
+
     def setup(self, stage: str) -> None:
         refuse_sharding(self.trainer)
         if self.freezes:

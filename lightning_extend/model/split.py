@@ -1,0 +1,74 @@
+"""One forward pass as two parts: the work that training cannot change, and the rest."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..batches import Inputs
+from ..graph.classifier import class_axis, resized
+from ..graph.taps import INPUT
+from .extended import ExtendedModel
+
+Trainable = Literal["extension", "classifier", "all"]
+
+
+class Scores(NamedTuple):
+    new: Tensor
+    old: Tensor | None
+    teacher: Tensor | None  # the old scores before training
+
+
+class Frozen(NamedTuple):
+    features: list[Tensor]  # of the last addition, prepared
+    hidden: Tensor | None  # the classifier's input, if the classifier trains
+    old: Tensor | None
+
+
+class Split:
+    """``model`` is ``original`` with one more addition. With ``old``, the old scores are computed too."""
+
+    def __init__(self, original: ExtendedModel, model: ExtendedModel, old: bool) -> None:
+        self.original, self.model, self.addition = original, model, model.additions[-1]
+        self.trainable = self.addition.layout.trainable
+        self.old = old or self.trainable == "classifier"
+        self.taps = [] if self.trainable == "all" else list(self.addition.layout.taps)
+        self.classifier = model.classifier.name if model.classifier and self.trainable == "classifier" else None
+        self.taps += [] if self.classifier is None else [self.classifier + INPUT]
+        original.taps.add(original.base, self.taps)
+
+    @torch.no_grad()
+    def frozen(self, inputs: Inputs) -> list[Tensor]:
+        """The frozen work as a flat list, for a cache. Without the old scores the base stops at the deepest tap."""
+        original, found, tail = self.original, {}, []
+        if self.old:
+            output, found = original.record(inputs, tuple(self.taps))
+            tail = [] if self.classifier is None else [found[self.classifier + INPUT]]
+            if original.class_names == []:  # a bare encoder has no classes yet
+                tail.append(torch.empty(inputs.size, 0, device=inputs.tensors[0].device))
+            else:
+                tail.append(original.io.get_scores(original.assemble(output, found, inputs)))
+        elif self.taps:
+            found = original.taps.record(original.base, inputs, self.taps, stop=True)[1]
+        return tail if self.trainable == "all" else self.addition.prepare(found, inputs.mask) + tail
+
+    def unpack(self, frozen: list[Tensor]) -> Frozen:
+        features = list(frozen)
+        old = features.pop() if self.old else None
+        hidden = None if self.classifier is None else features.pop()
+        return Frozen(features, hidden, old)
+
+    def live(self, inputs: Inputs, frozen: list[Tensor], scored: bool = True) -> Scores:
+        """The rest of the pass. ``scored`` is False for a base in whose output there are no scores."""
+        features, hidden, teacher = self.unpack(frozen)
+        model, old = self.model, teacher
+        if self.trainable == "all":
+            output, found = model.record(inputs)
+            features = self.addition.prepare(found, inputs.mask)
+            old = model.io.get_scores(model.assemble(output, found, inputs, slice(-1))) if scored else None
+        elif self.classifier is not None and teacher is not None:
+            axis = class_axis(teacher)
+            rows = resized(model.base.get_submodule(self.classifier)(hidden), teacher)
+            rows = rows.flatten(1) if teacher.ndim == 2 else rows
+            old = torch.cat([rows, teacher.tensor_split([rows.shape[axis]], axis)[1]], axis)
+        return Scores(self.addition(features, inputs), old, teacher)

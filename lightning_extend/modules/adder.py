@@ -1,0 +1,319 @@
+"""The fit that AddClasses and AddOutput share: one look at the data, then a closed-form solution or gradient steps."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from ..batches import Inputs, ModelIO, tensors_in
+from ..errors import ExtendError
+from ..extensions.adapted import Adapted
+from ..extensions.extension import Extension
+from ..extensions.head import Head
+from ..graph.classifier import class_axis
+from ..graph.modes import evaluating
+from ..graph.pooling import token_mask
+from ..model.losses import check_choice, distillation, task_loss
+from ..model.split import Scores, Split, Trainable
+from .attached import Attached
+from .feed import Batch, CacheMode, Feed, edits_batches
+from .loaders import precision, train_loader
+from .optimizers import LRSchedulerCallable, OptimizerCallable
+from .sample import Sample, take_sample
+from .scoring import metric_inputs, task_metrics
+
+Solver = Literal["auto", "gradient"]
+ANCHOR = 1e-3  # pulls old rows back under gradient steps, relative to the features' mean square
+
+
+class Adder(Attached):
+    def __init__(
+        self,
+        base: nn.Module,
+        extension: Extension | None,
+        trainable: Trainable,
+        distill: float,
+        solver: Solver,
+        cache: CacheMode,
+        memory: float,
+        optimizer: OptimizerCallable | None,
+        lr_scheduler: LRSchedulerCallable | None,
+        io: ModelIO | None,
+    ) -> None:
+        check_choice("solver", solver, Solver)
+        check_choice("cache", cache, CacheMode)
+        if not (distill >= 0 and memory >= 0):
+            raise ExtendError(f"distill={distill} and memory={memory} must not be negative.")
+        super().__init__(base, extension, trainable, io, optimizer, lr_scheduler)
+        self.distill = float(distill) if trainable != "extension" else 0.0  # exact outputs leave nothing to distil
+        self.solver, self.cache, self.memory = solver, cache, memory
+        self._feed: Feed | None = None
+        self._metrics: dict[str, dict[str, Metric]] = {}
+        self._resumed = False
+        self._undo: list[tuple[Any, str, Any]] = []
+
+    # What a subclass supplies.
+
+    dense = False  # whether there is a label per token or pixel
+    needs_old = False  # whether the task's loss reads the old scores
+
+    def judged(self, scores: Scores, target: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The scores that the task is judged on, and their target."""
+        raise NotImplementedError
+
+    def check_target(self, target: Tensor) -> None:
+        raise NotImplementedError
+
+    def solve(self, batches: Iterator[Batch]) -> None:
+        raise NotImplementedError
+
+    def study(self, batches: Iterator[Batch], sample: Sample) -> None:
+        """Checks the training labels, and takes from them what gradient steps need."""
+        raise NotImplementedError
+
+    def objective(self, scores: Scores, target: Tensor, inputs: Inputs) -> Tensor:
+        raise NotImplementedError
+
+    def reported(self, scores: Scores) -> dict[str, Any]:
+        """What an evaluation step hands to callbacks."""
+        raise NotImplementedError
+
+    # Set-up.
+
+    @property
+    def solves(self) -> bool:
+        """Whether ``fit`` solves in closed form. An optimizer or scheduler of the user's asks for gradient steps."""
+        extension = self.extension
+        if hasattr(extension, "solve"):
+            return True
+        asked = self.solver == "gradient" or self.optimizer is not None or self.lr_scheduler is not None
+        return type(extension) is Head and not extension.hidden and self.freezes and not asked and not self.distill
+
+    @property
+    def feed(self) -> Feed:
+        if self._feed is None or self._feed.training.model is not self.model:
+            training = Split(self.original, self.model, self.needs_old or self.distill > 0)
+            judging = Split(self.original, self.model, self.scored and self.freezes)
+            self._feed = Feed(self, self.io, training, judging, self.memory)
+        return self._feed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_feed": None, "_metrics": {}, "_undo": []}
+
+    def setup(self, stage: str) -> None:
+        self._restore()  # after a fit that raised
+        self._resumed = False
+        super().setup(stage)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._resumed = True
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        if self._trainer is None or self.trainer.state.fn != "fit":
+            return
+        if hasattr(self.extension, "solve") and self.trainable != "extension":
+            raise ExtendError(f"{type(self.extension).__name__} takes no gradient steps. Use trainable='extension'.")
+        if self.distill and not self.scored:
+            raise ExtendError("distill= needs the base's scores, and none were found. Set io=ModelIO(scores=...).")
+        if self.solves:
+            # A step, and so DDP and checkpoints, need some parameter with a gradient.
+            self._set(self.addition.calibration.shift, "requires_grad", not list(self.extension.parameters()))
+        else:
+            self._trim_gradients()
+
+    def _trim_gradients(self) -> None:
+        """Leaves gradients on only where the loss reaches a learned parameter. DDP fails on any that it misses."""
+        learned = set(self.parameters())
+        if isinstance(self.extension, Adapted) or not self.freezes:
+            for parameter in set(self.model.parameters()) - learned:
+                self._set(parameter, "requires_grad", False)
+        assert self.example is not None
+        split = self.feed.training
+        with evaluating(self), torch.enable_grad(), precision(self.trainer):
+            scores = split.live(self.example, split.frozen(self.example), self.scored)
+            total = sum(x.sum() for x in (scores.new, scores.old if split.old else None) if x is not None)
+        if isinstance(total, Tensor) and total.requires_grad:
+            total.backward()
+        if all(parameter.grad is None for parameter in self.learned["extension"].parameters()):
+            raise ExtendError("No gradient reaches the extension. Its forward must use its parameters, undetached.")
+        if isinstance(self.extension, Adapted) and all(
+            p.grad is None for p in self.extension.parts.adapters.parameters()
+        ):
+            raise ExtendError(
+                "No gradient reaches the adapters: the base detaches above them, or uses reentrant gradient "
+                "checkpointing. Switch that off, or adapt other layers."
+            )
+        for parameter in learned:
+            self._set(parameter, "requires_grad", parameter.grad is not None)
+        self.model.zero_grad()
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        """Sets an attribute until the fit ends."""
+        self._undo.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
+
+    def _restore(self) -> None:
+        while self._undo:
+            setattr(*self._undo.pop())
+        self._feed = None
+
+    def configure_optimizers(self) -> Any:
+        if self.solves:
+            return torch.optim.SGD([self.addition.calibration.shift], lr=0.0)
+        return super().configure_optimizers()
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if self._feed is not None and device.type != "cpu":
+            self._feed.host = None if edits_batches(self) else batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def _old_outputs(self) -> Mapping[str, Tensor]:
+        assert self.example is not None
+        return {f"old {path}".strip(): x for path, x in tensors_in(self.example.run(self.original)).items()}
+
+    def on_fit_start(self) -> None:
+        feed, loader = self.feed, train_loader(self.trainer)
+        if self.freezes:
+            self.start_guard(self._old_outputs)
+        feed.batches.on = bool(self.cache) and self.freezes
+        with evaluating(self):
+            if not self.solves:
+                self._prepare_steps(loader)
+            elif not (self._resumed and self.solved):
+                self.solve(feed.scan(loader, "Extracting features", **feed.training_options()))
+        self.fitted, self.solved = True, self.solves
+        if self.solved:
+            self._set(self.trainer, "check_val_every_n_epoch", 1)
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging) and callback._average_model is not None and not self._resumed:
+                callback._average_model.module.load_state_dict(self.state_dict())
+
+    def _prepare_steps(self, loader: Any) -> None:
+        feed, split, example = self.feed, self.feed.training, self.example
+        assert example is not None
+        if self.cache and (self.freezes or split.old):
+            with precision(self.trainer):
+                checked = Split(self.original, self.model, self.scored)
+                feed.rows.verify(example, checked.frozen, self.extension.masks_padding or not self.freezes)
+        sample = take_sample(feed, loader)
+        if not self.fitted:
+            with precision(self.trainer):
+                self.extension.adapt(sample.features, sample.mask)
+        # The inputs themselves are needed wherever part of the base still runs.
+        fixed = self.cache == "dataset" and self.freezes and not isinstance(self.extension, Adapted) and not self.dense
+        batches = feed.fix(loader) if fixed else feed.scan(loader, "Checking the data", **feed.training_options())
+        if feed.rows.on and (fixed or self.trainer.world_size > 1):
+            batches = _extracted(batches, feed)
+        self.study(batches, sample)
+        feed.share()
+        self._anchor = ANCHOR * sample.power
+
+    # Steps.
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if self.solved:
+            return 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)  # type: ignore[return-value]
+        inputs, target, frozen = self.feed.step(batch)
+        scores = self.feed.training.live(inputs, frozen, self.scored)
+        loss = self.objective(scores, target, inputs) + self.distillation(scores, inputs) + self.anchoring()
+        self.log(
+            "train/loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(target)
+        )
+        return loss
+
+    def distillation(self, scores: Scores, inputs: Inputs) -> Tensor | float:
+        old, teacher = scores.old, scores.teacher
+        if not self.distill or old is None or teacher is None:
+            return 0.0
+        if (real := token_mask(old, inputs.mask)) is not None:
+            old = torch.where(real[..., None], old, teacher)
+        labels = self.needs_old and self.task == "multilabel"
+        softmax = self.classifier is not None and self.classifier.classes > 1 and not labels
+        return self.distill * distillation(old, teacher, softmax)
+
+    def anchoring(self) -> Tensor | float:
+        if self.trainable != "classifier" or self.classifier is None:
+            return 0.0
+        before = self.original.base.get_submodule(self.classifier.name).parameters()
+        pairs = zip(self.learned["classifier"].parameters(), before, strict=True)
+        return self._anchor / 2 * sum((now - then.detach()).square().sum() for now, then in pairs)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        if self.solved and self._resumed and self.trainer.fit_loop._can_stop_early:
+            self.trainer.should_stop = True
+            return -1
+        return None
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # One step that changes nothing lets the Trainer validate and write its checkpoint as usual.
+        if self.solved and self.global_step > 0:
+            self.trainer.should_stop = True
+
+    def on_train_epoch_start(self) -> None:
+        if self.current_epoch:
+            self.feed.spot_check()
+
+    def on_train_epoch_end(self) -> None:
+        self.feed.rows.end_epoch()
+        super().on_train_epoch_end()
+
+    def evaluate(self, batch: Batch) -> Scores:
+        return self.feed.judging.live(batch.inputs, self.feed.batches(batch.inputs, batch.host), self.scored)
+
+    def _evaluation_step(self, raw: Any, prefix: str, loaders: Any, counts: Any, index: int) -> dict[str, Any]:
+        if not self.built:
+            self.predict_step(raw)
+        batch = self.feed.read(raw)
+        scores, several = self.evaluate(batch), len(counts) > 1
+        name = str(list(loaders)[index] if isinstance(loaders, Mapping) else index)
+        prefix += f"/{name}" * several
+        # Beside the task's own loader there may be unlabelled inputs, or the base's task.
+        if several and (not self.io.has_target(raw) or (name == "old" and not self.needs_old)):
+            return self.reported(scores)
+        judged, target = self.judged(scores, self.io.get_target(raw), batch.inputs)
+        self.check_target(target)
+        if prefix not in self._metrics:
+            outputs = judged.shape[class_axis(judged)]
+            self._metrics[prefix] = {k: m.to(self.device) for k, m in task_metrics(self.task, outputs).items()}
+        pair = metric_inputs(judged, target, self.task)
+        for metric in self._metrics[prefix].values():
+            metric.update(*pair)
+        loss = task_loss(judged, target, self.task)
+        self.log(f"{prefix}/loss", loss, add_dataloader_idx=False, sync_dist=True, batch_size=len(target))
+        return self.reported(scores) | {"loss": loss}
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        trainer = self.trainer
+        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        return self._evaluation_step(batch, "val", trainer.val_dataloaders, counts, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return self._evaluation_step(
+            batch, "test", self.trainer.test_dataloaders, self.trainer.num_test_batches, dataloader_idx
+        )
+
+    def on_validation_epoch_end(self) -> None:
+        for prefix, metrics in self._metrics.items():
+            self.log_dict({f"{prefix}/{key}": metric.compute() for key, metric in metrics.items()}, sync_dist=True)
+        self._metrics = {}
+        if self._feed is not None and not self.trainer.sanity_checking:
+            self._feed.batches.end_epoch()
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def teardown(self, stage: str) -> None:
+        if self._feed is not None:
+            self._feed.close()
+        self._restore()
+        super().teardown(stage)
+
+
+def _extracted(batches: Iterator[Batch], feed: Feed) -> Iterator[Batch]:
+    for batch in batches:
+        feed.rows(batch.inputs, batch.host)
+        yield batch

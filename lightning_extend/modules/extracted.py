@@ -1,0 +1,49 @@
+"""Features of the whole training data, for a solver."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph.spool import Table
+from .feed import Batch, Feed
+from .ranks import gather
+from .sample import check_finite
+
+
+class Extracted:
+    """Columns of per-row tensors, appended batch by batch within the memory budget."""
+
+    def __init__(self, feed: Feed, memory: float) -> None:
+        self.feed, self.memory = feed, memory
+        self.tables: dict[str, Table] = {}
+        self.examples = 0
+
+    def frozen(self, batch: Batch) -> Any:
+        """A batch's frozen work, checked."""
+        split = self.feed.training
+        frozen = split.frozen(batch.inputs)
+        check_finite(frozen, self.examples, self.feed.io.get_ids(batch.raw))
+        self.examples += batch.inputs.size
+        return split.unpack(frozen)
+
+    def keys(self, batch: Batch) -> Tensor:
+        """Cross-validation folds follow a row's content, so copies share one, and sharding changes none."""
+        keys = self.feed.rows.keys(batch.host) or [(self.examples + i, 0) for i in range(batch.inputs.size)]
+        return torch.tensor([key % 2**62 for key, _ in keys])
+
+    def append(self, **columns: Tensor) -> None:
+        for name, rows in columns.items():
+            # Features and scores may each be most of the data; a label or a key is a few bytes a row.
+            self.tables.setdefault(name, Table(self.memory / 2)).append(rows)
+
+    def columns(self) -> dict[str, Tensor]:
+        """This rank's rows. A rank that read no batch gets empty columns of the right kind."""
+        columns = {name: table.tensor() for name, table in self.tables.items()}
+        empty = max(gather({name: rows[:0].clone() for name, rows in columns.items()}), key=len)
+        return empty | columns
+
+    def everyone(self) -> dict[str, Tensor]:
+        """All ranks' rows."""
+        shares = gather(self.columns())
+        return shares[0] if len(shares) == 1 else {name: torch.cat([s[name] for s in shares]) for name in shares[0]}

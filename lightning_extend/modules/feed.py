@@ -1,0 +1,163 @@
+"""Batches with their frozen work done, at most once."""
+
+import random
+from collections.abc import Iterator, Sized
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..batches import Inputs, ModelIO
+from ..errors import ExtendError
+from ..graph.cache import BatchCache, RowCache
+from ..graph.digest import digest
+from ..graph.spool import Spool
+from ..model.split import Split
+from ..reporting.terminal import progress
+from .loaders import Pass, precision, train_loader
+from .ranks import gather
+
+CacheMode = Literal["auto", "dataset", False]
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    host: Inputs  # the same before it moved to the device, where hashing it costs no wait
+    raw: Any
+
+
+class Rows:
+    """Stands for a training batch under ``cache="dataset"``: the indices of its rows."""
+
+    def __init__(self, indices: list[int]) -> None:
+        self.indices = indices
+
+
+class Feed:
+    """The caches of one fit. Outside ``fit`` it caches nothing."""
+
+    def __init__(self, module: LightningModule, io: ModelIO, training: Split, judging: Split, memory: float) -> None:
+        self.module, self.io, self.training, self.judging = module, io, training, judging
+        spool = Spool(memory)
+        self.rows, self.batches = RowCache(training.frozen, spool), BatchCache(judging.frozen, spool)
+        self.rows.on = self.batches.on = False
+        self.host: Any = None
+        self._fixed: dict[int, tuple[Any, Tensor]] = {}  # a row's cache key and target, by index in the data set
+        self._witnesses: list[tuple[list[int], str]] = []
+        self._source: tuple[Any, str] | None = None
+
+    def read(self, raw: Any) -> Batch:
+        inputs = self.io.get_inputs(raw, self.module)
+        host, self.host = self.host, None
+        return Batch(inputs, inputs if host is None else self.io.get_inputs(host, self.module), raw)
+
+    def scan(self, loader: Any, description: str, **options: Any) -> Iterator[Batch]:
+        """One more pass over a loader, in the steps' precision."""
+        for raw in progress(Pass(loader, self.module, **options), description):
+            with torch.no_grad(), precision(self.module.trainer):
+                yield self.read(raw)
+
+    def training_options(self) -> dict[str, Any]:
+        """What keeps a pass to the data that the Trainer would train on."""
+        trainer = self.module.trainer
+        dataset = getattr(loader := train_loader(trainer), "dataset", loader)
+        endless = not isinstance(dataset, Sized) and trainer.max_steps > 0 and trainer.limit_train_batches == 1.0
+        return {
+            "limit": trainer.max_steps * trainer.accumulate_grad_batches if endless else trainer.limit_train_batches
+        }
+
+    def share(self) -> None:
+        """Gives each rank what the others extracted, because the next shuffle deals the rows out anew."""
+        if self.module.trainer.world_size > 1:
+            blocks = iter(list(self.rows.blocks())) if self.rows.on else iter(())
+            while any(received := gather(next(blocks, None))):
+                for rank, block in enumerate(received):
+                    if block is not None and rank != self.module.global_rank:
+                        self.rows.add(block[0], [x.to(self.module.device) for x in block[1]])
+            self._fixed = {index: row for fixed in gather(self._fixed) for index, row in fixed.items()}
+
+    # cache="dataset"
+
+    def fix(self, loader: Any) -> Iterator[Batch]:
+        """A scan that notes each row's key and target. The Trainer then gets row indices in place of the loader."""
+        trainer = self.module.trainer
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
+            raise ExtendError(
+                "cache='dataset' needs a DataLoader with a batch_size on an indexed data set. Use 'auto'."
+            )
+        if edits_batches(self.module, "on_before_batch_transfer"):
+            raise ExtendError("cache='dataset' would skip your batch transfer hooks. Use cache='auto'.")
+        options = self.training_options()
+        order: Any = Pass(loader, self.module, **options).batches
+        for indices, batch in zip(order.batch_sampler, self.scan(loader, "Reading the data", **options), strict=True):
+            keys, target = self.rows.keys(batch.host), self.io.get_target(batch.raw)
+            mask = batch.host.mask
+            # A step rebuilds the mask from the lengths, so only plain right padding will do.
+            plain = mask is None or [length for _, length in keys or ()] == mask.count_nonzero(-1).tolist()
+            if keys is not None and len(keys) == len(indices) and plain:
+                self._fixed.update(zip(indices, zip(keys, target.cpu(), strict=True), strict=True))
+            if len(self._witnesses) < 8:
+                self._witnesses.append((indices, digest([*batch.host.tensors, target])))
+            yield batch
+        self.loader, source = loader, trainer.fit_loop._data_source
+        self.spot_check()
+        kept = {name: getattr(loader, name) for name in ("sampler", "drop_last", "generator")}
+        stand_in: Any = DataLoader(range(len(loader.dataset)), loader.batch_size, collate_fn=Rows, **kept)  # type: ignore[arg-type]
+        stand_in.original = loader
+        self._source, source.instance = (source.instance, source.name), stand_in
+
+    def spot_check(self) -> None:
+        """Reads a batch again, with other random numbers, before the first epoch and after 1, 2, 4, ... of them."""
+        epoch = self.module.current_epoch
+        if self._witnesses and epoch & (epoch - 1) == 0:
+            indices, before = self._witnesses[epoch.bit_length() % len(self._witnesses)]
+            with isolate_rng():
+                for seed in (torch.manual_seed, random.seed, np.random.seed):
+                    seed(7919 + epoch)
+                batch = self.load(indices)
+            if digest([*batch.host.tensors, self.io.get_target(batch.raw)]) != before:
+                raise ExtendError(
+                    f"cache='dataset' says that the data are fixed, but rows {indices[:3]}... differ when read again. "
+                    "Use cache='auto', which is right under augmentation."
+                )
+
+    def load(self, indices: list[int]) -> Batch:
+        loader = DataLoader(
+            self.loader.dataset, batch_sampler=[indices], collate_fn=self.loader.collate_fn, generator=torch.Generator()
+        )
+        trainer = self.module.trainer
+        return self.read(trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(next(iter(loader)))))
+
+    def step(self, raw: Any) -> tuple[Inputs, Tensor, list[Tensor]]:
+        """A training batch's inputs, target and frozen work."""
+        if isinstance(raw, Rows):
+            self.host = None
+            known = [self._fixed.get(index, (None, None)) for index in raw.indices]
+            keys, targets = map(list, zip(*known, strict=True))
+            rows = [self.rows.entries.get(key) for key in keys]
+            if None not in rows:
+                device, lengths = self.module.device, torch.tensor([length for _, length in keys])
+                width = int(lengths.max())
+                mask = {"attention_mask": (torch.arange(width) < lengths[:, None]).to(device)} if width else {}
+                return Inputs((), mask), torch.stack(targets).to(device), self.rows.gather(keys, rows, device, width)
+        batch = self.load(raw.indices) if isinstance(raw, Rows) else self.read(raw)
+        return batch.inputs, self.io.get_target(batch.raw), self.rows(batch.inputs, batch.host)
+
+    def close(self) -> None:
+        if self._source is not None:
+            source = self.module.trainer.fit_loop._data_source
+            source.instance, source.name = self._source
+
+
+def edits_batches(module: LightningModule, *more: str) -> bool:
+    """Whether a hook of the user's may change a batch on or after its way to the device."""
+    datamodule = module.trainer.datamodule  # type: ignore[attr-defined]
+    hooks = ["on_after_batch_transfer", *more]
+    return any(is_overridden(hook, module) for hook in hooks) or (
+        datamodule is not None and any(is_overridden(hook, datamodule) for hook in [*hooks, "transfer_batch_to_device"])
+    )

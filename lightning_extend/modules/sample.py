@@ -1,0 +1,70 @@
+"""The first rows of the training data, from which an extension takes its scales."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..errors import ExtendError
+from ..graph.classifier import class_rows
+from ..graph.pooling import token_mask
+from .feed import Feed
+from .ranks import gather
+
+ROWS = 256
+
+
+class Sample(NamedTuple):
+    features: list[Tensor]
+    mask: Tensor | None
+    floor: float  # no row's top old score is below this
+    power: float  # the mean square of the classifier's input, if the classifier trains
+
+
+def take_sample(feed: Feed, loader: Any) -> Sample:
+    split, seen, floors, power, count = feed.training, [], [], 0.0, 0
+    for batch in feed.scan(loader, "Sampling", shard=False, shuffle=True, **feed.training_options()):
+        inputs = batch.inputs
+        features, hidden, old = split.unpack(feed.rows(inputs, batch.host))
+        if split.trainable == "all":
+            found = split.model.record(inputs)[1]
+            features = split.addition.prepare(found, inputs.mask)
+        features = split.addition.read(features, inputs)
+        check_finite(features, count)
+        seen.append((features, inputs.mask))
+        if old is not None and old.numel():
+            floors.append(float(class_rows(old).mean(1).min()))
+        if hidden is not None:
+            power = float(hidden.float().square().mean())
+        if (count := count + inputs.size) >= ROWS:
+            break
+    first, mask = seen[0]
+    tokens = [token_mask(x, mask) is not None for x in first]
+    # Token axes are padded to one length; batches of another size in any other way are left out.
+    seen = [
+        (features, mask)
+        for features, mask in seen
+        if all(x.shape[1 + t :] == y.shape[1 + t :] for x, y, t in zip(features, first, tokens, strict=True))
+    ]
+    joined = [_stack([features[i] for features, _ in seen]) for i in range(len(first))]
+    mask = None if mask is None else _stack([mask for _, mask in seen])
+    return Sample(joined, mask, *gather((min(floors, default=0.0), power))[0])
+
+
+def check_finite(features: list[Tensor], start: int, ids: list[Any] | None = None) -> None:
+    """``start`` is how many rows came before this batch."""
+    for x in features:
+        if not x.sum().isfinite() and not (finite := x.isfinite().flatten(1).all(1)).all():
+            row = int(finite.int().argmin())
+            which = f"the example {ids[row]!r}" if ids else f"example {start + row} of a pass over the data"
+            raise ExtendError(
+                f"The base's features are NaN or infinite for {which}. Look for NaN in the inputs, "
+                "for inputs that were not normalised, or for overflow in half precision."
+            )
+
+
+def _stack(batches: list[Any]) -> Tensor:
+    if len({batch.shape[1:] for batch in batches}) == 1:
+        return torch.cat(batches)
+    return pad_sequence([row for batch in batches for row in batch], batch_first=True)

@@ -1,0 +1,34 @@
+"""The usual metrics of each task."""
+
+from torch import Tensor
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
+from torchmetrics import classification as metrics
+
+from ..graph.classifier import class_rows
+from ..model.losses import MISSING, Task
+
+
+def task_metrics(task: Task, outputs: int) -> dict[str, Metric]:
+    options: dict = {"ignore_index": MISSING, "validate_args": False}
+    if task == "regression":
+        return {"mae": MeanAbsoluteError(), "rmse": MeanSquaredError(squared=False)}
+    if task == "multiclass" and outputs > 1:
+        accuracy = metrics.MulticlassAccuracy(outputs, average="micro", **options)
+        return {"accuracy": accuracy, "f1": metrics.MulticlassF1Score(outputs, **options)}
+    if task == "multiclass":
+        return {}
+    if outputs == 1:
+        return {"accuracy": metrics.BinaryAccuracy(**options), "f1": metrics.BinaryF1Score(**options)}
+    accuracy = metrics.MultilabelAccuracy(outputs, average="micro", **options)  # type: ignore[assignment]
+    return {"accuracy": accuracy, "f1": metrics.MultilabelF1Score(outputs, **options)}
+
+
+def metric_inputs(scores: Tensor, target: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+    """Predictions and labels as the task's metrics take them, from a target that ``as_target`` gave."""
+    if task == "multiclass":
+        return class_rows(scores).argmax(1), target.flatten()
+    if task == "regression":
+        present = ~target.isnan()
+        return scores[present].to(target.dtype), target[present]
+    # Decided here: torchmetrics would take a batch of logits within [0, 1] for probabilities.
+    return class_rows(scores > 0).long(), class_rows(target.round().nan_to_num(MISSING)).long()
