@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..errors import ExtendError
+from ..graph.modes import full_precision
 from ..graph.survey import Survey
 from ..graph.taps import INPUT
 from .extension import Extension, Site
-from .spatial import Block, Inlet, Readout, fitted, plan_sheets, real_cells
+from .spatial import Block, Inlet, Readout, check_layout, fitted, plan_sheets, real_cells
 
 
 def finest(survey: Survey) -> str:
@@ -31,11 +31,7 @@ class Branch(Extension):
 
     def __init__(self, tap: str | Sequence[str] | None = None, width: int | None = None) -> None:
         super().__init__()
-        listed = isinstance(tap, Sequence) and len(tap) > 0 and all(isinstance(name, str) for name in tap)
-        if not (tap is None or isinstance(tap, str) or listed):
-            raise ExtendError(f"tap={tap!r} must be a layer's name or a list of names, such as tap='layer2'.")
-        if width is not None and not (isinstance(width, int) and width > 0):
-            raise ExtendError(f"width={width!r} must be a positive number of channels.")
+        check_layout("tap", tap, width)
         self.tap, self.width = tap if tap is None or isinstance(tap, str) else list(tap), width
 
     @property
@@ -78,4 +74,5 @@ class Branch(Extension):
         for block in self.blocks:
             sheet = block(sheet, real)
         means = torch.cat([inlet.pooled(x, mask) for inlet, x in zip(self.inlets, features, strict=True)], 1)
-        return self.out(self.readout(sheet, real, means))
+        with full_precision(sheet):
+            return self.out(self.readout(sheet, real, means))

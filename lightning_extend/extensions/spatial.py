@@ -4,6 +4,7 @@ Inside them everything is a sheet (N, width, H, W): a map as it is, tokens as on
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -17,6 +18,13 @@ from .head import channels
 
 Kind = Literal["map", "tokens", "vector"]
 KINDS: tuple[Kind, ...] = ("vector", "tokens", "map")
+
+
+def check_layout(name: str, taps: object, width: object) -> None:
+    if not (taps is None or (isinstance(taps, Sequence) and taps and all(isinstance(tap, str) for tap in taps))):
+        raise ExtendError(f"{name}={taps!r} must be a layer's name or a list of names, such as {name}=['layer2'].")
+    if not (width is None or (isinstance(width, int) and width > 0)):
+        raise ExtendError(f"width={width!r} must be a positive number of channels.")
 
 
 def plan_sheets(site: Site, name: str) -> dict[str, bool]:
@@ -38,7 +46,7 @@ class Inlet(nn.Module):
     def __init__(self, shape: tuple[int, ...], width: int, patches: bool) -> None:
         super().__init__()
         self.patches, self.channels = patches, channels(shape)
-        self.kind = self.layout(shape, patches)[0]
+        self.kind, self.cells = self.layout(shape, patches)
         # Adam moves every weight equally fast, so a wide input is turned down to keep one rate right for all.
         self.gain = min(1.0, 4 / math.sqrt(self.channels))
         self.project = nn.Linear(self.channels, width)
@@ -121,6 +129,7 @@ class Readout(nn.Module):
 
     Places are the expected coordinates of learned heat maps. They become exact as the maps sharpen, and one gate can
     shut all the content, so a target that is only a place is left with no noise from the other features.
+    Call it outside autocast: half precision cannot hold a coordinate to a hundredth of a pixel.
     """
 
     def __init__(self, width: int, extra: int, outputs: int, length: int, hidden: int = 64) -> None:
@@ -135,25 +144,22 @@ class Readout(nn.Module):
         self.gain = min(1.0, 2 / math.sqrt(width))
 
     def forward(self, sheet: Tensor, real: Tensor | None, extra: Tensor) -> Tensor:
-        cells = F.gelu(sheet).movedim(1, -1)
-        # Half precision cannot hold a coordinate to a hundredth of a pixel.
-        with torch.autocast(sheet.device.type, enabled=False):
-            cells = cells.to(self.gate.dtype)
-            heat = self.heat(cells).movedim(-1, 1).contiguous() * self.gain
-            even = evenly(heat, real)
-            across, down = self._coordinates(heat, real)
-            spots, columns, rows, attention = heat.split([self.heads] * 3 + [1], 1)
-            # Evidence that runs along a whole column or row is summed before it competes.
-            spots = spots + 4 * (columns.mean(2, keepdim=True) + (rows * even).sum(3, keepdim=True) * heat.shape[2])
-            spots = spots * (2 * self.sharpness).exp()
-            # With both signs, no target has to be learnt as the place where something is absent.
-            where = _softmax(torch.cat([spots, -spots], 1), real)
-            places = torch.cat([(where * across).sum((2, 3)), (where * down).sum((2, 3))], 1)
-            weights = torch.cat([even, even * across, even * down, _softmax(attention, real)], 1)
-            content = (weights.flatten(2) @ cells.flatten(1, 2)).flatten(1) * self.gain
-            content = torch.cat([content, extra.to(content.dtype)], 1)
-            mixed = F.gelu(self.mix(torch.cat([places, content], 1))) / 2
-            return torch.cat([4 * places, self.gate * torch.cat([content, mixed], 1)], 1)
+        cells = F.gelu(sheet.to(self.gate.dtype)).movedim(1, -1)
+        heat = self.heat(cells).movedim(-1, 1).contiguous() * self.gain
+        even = evenly(heat, real)
+        across, down = self._coordinates(heat, real)
+        spots, columns, rows, attention = heat.split([self.heads] * 3 + [1], 1)
+        # Evidence that runs along a whole column or row is summed before it competes.
+        spots = spots + 4 * (columns.mean(2, keepdim=True) + (rows * even).sum(3, keepdim=True) * heat.shape[2])
+        spots = spots * (2 * self.sharpness).exp()
+        # With both signs, no target has to be learnt as the place where something is absent.
+        where = _softmax(torch.cat([spots, -spots], 1), real)
+        places = torch.cat([(where * across).sum((2, 3)), (where * down).sum((2, 3))], 1)
+        weights = torch.cat([even, even * across, even * down, _softmax(attention, real)], 1)
+        content = (weights.flatten(2) @ cells.flatten(1, 2)).flatten(1) * self.gain
+        content = torch.cat([content, extra.to(content.dtype)], 1)
+        mixed = F.gelu(self.mix(torch.cat([places, content], 1))) / 2
+        return torch.cat([4 * places, self.gate * torch.cat([content, mixed], 1)], 1)
 
     def _coordinates(self, sheet: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each cell's place, with about unit variance. Tokens count from the first real one."""
