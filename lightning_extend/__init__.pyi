@@ -4,10 +4,12 @@ from .analysis.audit import audit_labels as audit_labels
 from .analysis.compare import compare as compare
 from .analysis.convergence import layer_similarity as layer_similarity
 from .analysis.freeze import freeze_graph as freeze_graph
+from .analysis.limits import LimitError as LimitError
 from .analysis.probe import probe_depths as probe_depths
 from .analysis.refit import refit_classifier as refit_classifier
 from .analysis.thresholds import carry_thresholds as carry_thresholds
 from .batches import ModelIO as ModelIO
+from .callbacks.artifact import ExtensionArtifact as ExtensionArtifact
 from .callbacks.cannibalisation import Cannibalisation as Cannibalisation
 from .callbacks.depth_probe import DepthProbe as DepthProbe
 from .callbacks.forgetting import Forgetting as Forgetting

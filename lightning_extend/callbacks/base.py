@@ -1,6 +1,6 @@
 """What the callbacks share."""
 
-from typing import cast
+from typing import Any, cast
 
 import pytorch_lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,8 +17,15 @@ def is_ours(pl_module: nn.Module) -> bool:
     return any(kind.__module__.startswith("lightning_extend.modules.") for kind in type(pl_module).__mro__)
 
 
-# Both parents, so that a Trainer or a LightningCLI of either namespace accepts it.
-class ResultCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+# mypy would find each of the two parents' hooks at odds with the other's.
+_OtherCallback: Any = pytorch_lightning.Callback
+
+
+class AnyCallback(Callback, _OtherCallback):
+    """A callback that a Trainer or a LightningCLI accepts, from ``lightning`` or from ``pytorch_lightning``."""
+
+
+class ResultCallback(AnyCallback):
     """A callback with a finding: ``report`` keeps and logs it, and the latest one is printed when the run ends.
 
     A subclass that overrides ``teardown`` calls this one too.
@@ -43,7 +50,7 @@ class ResultCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc
         self.result, self._unshown = result, True
         publish(result, trainer, pl_module)
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._unshown and self.result is not None:
             show(self.result)
         self._unshown = False

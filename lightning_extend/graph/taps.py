@@ -76,6 +76,15 @@ class Taps:
         finally:
             _local.listeners = outer
 
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """As ``listen``, for passes that somebody else runs. Such spans may overlap without nesting."""
+        _local.listeners = ((self, listener), *getattr(_local, "listeners", ()))
+        try:
+            yield
+        finally:
+            _local.listeners = tuple(entry for entry in _local.listeners if entry[0] is not self)
+
     def record(
         self,
         model: Callable[..., Any],

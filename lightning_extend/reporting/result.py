@@ -27,12 +27,14 @@ class Table:
     Args:
         percent: The columns whose fractions are shown as percentages.
         brief: How many rows the terminal shows. Put the rows that matter most first.
+        detail: The columns that the terminal leaves out.
     """
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
     percent: Collection[str] = ()
     brief: int = 24
+    detail: Collection[str] = ()
 
     def values(self) -> list[list[Any]]:
         return plain(self.rows)

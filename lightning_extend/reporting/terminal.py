@@ -46,16 +46,20 @@ def _layout(result: Result) -> Group:
     # Every string goes in as Text, which rich does not read as markup.
     source = result.table()
     head = [Text(printable(result.title), "bold"), Text(printable(result.verdict()), _STYLES[result.status()])]
-    if not source.rows:
+    rows = source.texts()[: source.brief]
+    if not rows:
         return Group(*head)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    rows = source.texts()[: source.brief]
-    for index, (column, numeric) in enumerate(zip(source.columns, source.numeric(), strict=True)):
-        # A column of numbers is as narrow as its header can wrap, so that the names get the room.
-        words = [*printable(column).split(), *(row[index] for row in rows)]
-        width = min(max(map(len, words), default=1), 16) if numeric else None
-        table.add_column(Text(printable(column)), justify="right" if numeric else "left", width=width, overflow="fold")
+    shown = [index for index, column in enumerate(source.columns) if column not in source.detail]
+    numeric = source.numeric()
+    for index in shown:
+        header = printable(source.columns[index])
+        if numeric[index]:  # as narrow as its header can wrap, so that the names get the room
+            width = max(map(len, [*header.split(), *(row[index] for row in rows)]))
+            table.add_column(Text(header), justify="right", width=min(width, 16), overflow="fold")
+        else:
+            table.add_column(Text(header), overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(row[index]) for index in shown))
     hidden = len(source.rows) - source.brief
     return Group(*head, table, *([Text(f"… and {hidden:,} more rows", "dim")] if hidden > 0 else []))

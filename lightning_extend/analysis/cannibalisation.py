@@ -1,0 +1,147 @@
+"""The finding of what each old class loses to the new ones."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..errors import listing
+from ..metrics import Cannibalisation
+from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_HEADLINE = ("rate", "worst", "negative_flip_rate", "mass")
+_MAX_TAKERS = 20
+
+
+class CannibalisationResult(Result):
+    """``rate``, ``worst``, ``mass`` and ``negative_flip_rate``, and the ``untested`` classes, which have no examples.
+
+    ``per_class`` maps each per-class quantity of ``metrics.Cannibalisation`` to its values by class name.
+    ``taken`` counts the examples of each old class (rows) that went to each new class (columns).
+    """
+
+    title, key = "What the old classes lose", "cannibalisation"
+
+    def __init__(self, metric: Cannibalisation, class_names: Sequence[str] | None = None) -> None:
+        values = dict(metric.compute())
+        self.names = class_labels(class_names, metric.num_old + metric.num_new)
+        self.old, self.new = self.names[: metric.num_old], self.names[metric.num_old :]
+        self.rate, self.worst, self.negative_flip_rate, self.mass = (float(values.pop(key)) for key in _HEADLINE)
+        self.taken: Tensor = values.pop("taken").reshape(len(self.old), len(self.new)).cpu()
+        self.per_class: dict[str, dict[str, float]] = {
+            key: dict(zip(self.names, value.reshape(-1).tolist(), strict=False)) for key, value in values.items()
+        }
+        self.untested = [name for name, support in self.per_class["support"].items() if not support]
+
+    def status(self) -> Status:
+        return "warn" if self.rate > 0 or self.negative_flip_rate > 0 or self.untested else "ok"
+
+    def verdict(self) -> str:
+        support, lost = self.per_class["support"], self.per_class["lost"]
+        total, sentences = sum(support[name] for name in self.old), []
+        if self.rate > 0:
+            worst = self.old[self._ranked()[0]]
+            sentences += [
+                f"{sum(lost.values()):,} of {total:,} old-class examples ({self.rate:.2%}) go to a new class.",
+                f"'{shorten(worst, 40)}' loses most: {lost[worst]:,} of {support[worst]:,} ({self.worst:.1%}).",
+            ]
+        elif self.new and total:
+            sentences.append(f"None of {total:,} old-class examples goes to a new class.")
+        if not math.isnan(self.negative_flip_rate):
+            flips = sum(self.per_class["negative_flips"].values())
+            sentences.append(f"Right before and wrong now: {flips:,} ({self.negative_flip_rate:.2%}).")
+        if self.untested:
+            names = listing((name[:40] for name in self.untested), 3)
+            sentences.append(
+                f"Untested, with no examples: {len(self.untested):,} of {len(self.names):,} classes ({names})."
+            )
+        return " ".join(sentences)
+
+    def scalars(self) -> dict[str, float]:
+        scalars = {f"cannibalisation/{key}": getattr(self, key) for key in _HEADLINE}
+        if len(self.old) <= MAX_CLASS_SCALARS:
+            scalars |= {f"cannibalisation/class/{name}": rate for name, rate in self.per_class["class_rate"].items()}
+        return scalars
+
+    def _ranked(self) -> list[int]:
+        """The old classes: worst loss first, untested last."""
+        rate, flips, support = (
+            list(self.per_class[key].values()) for key in ("class_rate", "negative_flips", "support")
+        )
+        return sorted(range(len(self.old)), key=lambda i: (-rate[i], -flips[i]) if support[i] else (1, 0))
+
+    def _takers(self, limit: int) -> list[int]:
+        """The new classes that took most, in their own order."""
+        return sorted(self.taken.sum(0).argsort(descending=True, stable=True)[:limit].tolist())
+
+    def table(self) -> Table:
+        per_class, taken, takers = self.per_class, self.taken.tolist(), self._takers(_MAX_TAKERS)
+
+        def row(index: int) -> dict[str, Any]:
+            name = self.names[index]
+            support, is_old = per_class["support"][name], index < len(self.old)
+            kind = ("old" if is_old else "new") + ("" if support else ", untested")
+            losses = taken[index] if is_old and support else []
+            cells = {"class": name, "kind": kind, "examples": support}
+            if self.new:
+                cells["lost"] = per_class["class_rate"].get(name)
+            if len(self.new) > 1:
+                cells["mostly to"] = self.new[losses.index(max(losses))] if any(losses) else None
+            if not math.isnan(self.negative_flip_rate):
+                cells["negative flips"] = per_class["negative_flips"][name] if is_old and support else None
+            for key in ("recall", "precision"):
+                if not math.isnan(self.negative_flip_rate):
+                    cells[f"{key} before"] = per_class[f"old_{key}"].get(name)
+                cells[key] = per_class[key][name]
+            return cells | {f"to {self.new[j]}": losses[j] / support if losses else None for j in takers}
+
+        old, new = self._ranked(), list(range(len(self.old), len(self.names)))
+        rows = [row(index) for index in (new + old if len(new) <= 5 else old + new)]
+        each = [f"to {self.new[j]}" for j in takers]
+        percent = ["lost", "recall", "recall before", "precision", "precision before", *each]
+        detail = ["negative flips", "precision before", *each]
+        return Table(list(rows[0]), [list(cells.values()) for cells in rows], percent, brief=12, detail=detail)
+
+    def draw(self, figure: "Figure") -> None:
+        panels = [self._draw_losses] * (self.rate > 0) + [self._draw_recall] * (self.negative_flip_rate >= 0)
+        if panels:
+            figure.set_figwidth(10 if panels[1:] else 7)
+            row = figure.subplots(1, len(panels), squeeze=False, width_ratios=[3, 2][: len(panels)])[0]
+            for panel, axes in zip(panels, row, strict=True):
+                panel(axes)
+
+    def _draw_losses(self, axes: "Axes") -> None:
+        lost, support = (list(self.per_class[key].values()) for key in ("lost", "support"))
+        losers = [index for index in self._ranked() if lost[index]]
+        shown, takers = losers[:15], self._takers(6)
+        shares = 100 * self.taken[shown] / self.taken.new_tensor([support[index] for index in shown])[:, None]
+        series = [(shorten(self.new[j], 18), shares[:, j], f"C{order}") for order, j in enumerate(takers)]
+        series.append(("others", shares.sum(1) - shares[:, takers].sum(1), "0.7"))
+        left, bars = shares.new_zeros(len(shown)), []
+        for name, share, colour in series:
+            if share.max() > 1e-3:
+                bars.append((axes.barh(range(len(shown)), share.tolist(), left=left.tolist(), color=colour), name))
+                left = left + share
+        for place, index in enumerate(shown):
+            axes.text(float(left[place]), place, f" {lost[index]:,} of {support[index]:,}", va="center", size=8)
+        axes.set_yticks(range(len(shown)), [shorten(self.old[index]) for index in shown])
+        title = (
+            f"The worst {len(shown)} of {len(losers):,} classes that lose" if losers[15:] else "Old classes that lose"
+        )
+        axes.set(xlim=(0, 1.25 * float(left.max())), ylim=(max(len(shown), 4) - 0.5, -0.5), title=title)
+        axes.set_xlabel("examples that go to a new class (%)")
+        legend = list(zip(*bars, strict=True))
+        axes.figure.legend(*legend, loc="outside lower center", ncols=min(len(bars), 4), frameon=False)
+
+    def _draw_recall(self, axes: "Axes") -> None:
+        tested = [name for name in self.old if self.per_class["support"][name]]
+        before, after = ([100 * self.per_class[key][name] for name in tested] for key in ("old_recall", "recall"))
+        limits = (min(before + after) - 4, 102)
+        axes.plot(limits, limits, color="0.75", linewidth=1, zorder=0)
+        axes.scatter(before, after, s=18, color="0.2", alpha=0.6 if len(tested) < 200 else 0.25, linewidths=0)
+        axes.set(xlim=limits, ylim=limits, xlabel="before (%)", ylabel="now (%)", title="Recall of each old class")

@@ -1,0 +1,89 @@
+"""The finding of how far the old outputs moved."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ..metrics import LogitDrift
+from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_HEADLINE = ("max", "mean", "kl", "flip_rate")
+
+
+class DriftResult(Result):
+    """``max``, ``mean``, ``kl`` and ``flip_rate`` of the old outputs, over all that was watched.
+
+    ``parts`` has what ``metrics.LogitDrift`` computed for each loader or output, or under '' if there is only one.
+    """
+
+    title, key = "Drift of the old outputs", "drift"
+
+    def __init__(self, metrics: Mapping[str, LogitDrift], class_names: Sequence[str] | None = None) -> None:
+        self.parts = {name: metric.compute() for name, metric in metrics.items() if metric.count}
+        # Several outputs may differ in width, and then the names fit only some.
+        self.labels = {
+            name: class_labels(class_names if len(class_names or ()) == metric.num_old else None, metric.num_old)
+            for name, metric in metrics.items()
+        }
+        self.count = sum(int(part["count"]) for part in self.parts.values())
+        self.max = max((float(part["max"]) for part in self.parts.values()), default=math.nan)
+        self.mean, self.kl, self.flip_rate = (
+            sum(float(part[key]) * int(part["count"]) for part in self.parts.values()) / (self.count or math.nan)
+            for key in _HEADLINE[1:]
+        )
+
+    def status(self) -> Status:
+        return "ok" if self.max == 0 else "warn" if math.isfinite(self.max) else "fail"
+
+    def verdict(self) -> str:
+        if self.max == 0:
+            return f"The old outputs are bit for bit the same on all {self.count:,} rows of scores."
+        if not math.isfinite(self.max):
+            return "The old outputs moved: some are now NaN or infinite."
+        return (
+            f"The old outputs moved, by up to {self.max:.3g} and by {self.mean:.3g} on average. "
+            f"The decision among the old classes changed in {self.flip_rate:.2%} of {self.count:,} rows of scores."
+        )
+
+    def scalars(self) -> dict[str, float]:
+        scalars = {f"drift/{key}": getattr(self, key) for key in _HEADLINE}
+        for name, part in self.parts.items():
+            prefix, labels = f"drift/{name}/" if name else "drift/", self.labels[name]
+            scalars |= {prefix + key: float(part[key]) for key in _HEADLINE}
+            if len(labels) <= MAX_CLASS_SCALARS:
+                means = zip(labels, part["class_mean"].reshape(-1).tolist(), strict=True)
+                scalars |= {f"{prefix}class/{label}": mean for label, mean in means}
+        return scalars
+
+    def _rows(self) -> list[tuple[str, str, float, float]]:
+        rows = [
+            (name, *row)
+            for name, part in self.parts.items()
+            for row in zip(
+                self.labels[name], *(part[key].reshape(-1).tolist() for key in ("class_max", "class_mean")), strict=True
+            )
+        ]
+        return sorted(rows, key=lambda row: -row[2])
+
+    def table(self) -> Table:
+        first = 0 if any(self.parts) else 1
+        columns = ["where", "class", "largest change", "mean change"]
+        return Table(columns[first:], [row[first:] for row in self._rows()], brief=5 if self.max else 0)
+
+    def draw(self, figure: "Figure") -> None:
+        rows = self._rows()
+        if not 0 < self.max < math.inf:
+            return
+        shown, axes = rows[:15], figure.subplots()
+        figure.set_figheight(1.4 + 0.22 * len(shown))
+        axes.barh(range(len(shown)), [row[2] for row in shown], color="#9ecae1", label="largest")
+        axes.barh(range(len(shown)), [row[3] for row in shown], color="#08519c", label="mean")
+        axes.set_yticks(range(len(shown)), [": ".join(map(shorten, filter(None, row[:2]))) for row in shown])
+        axes.invert_yaxis()
+        axes.margins(y=0.01)
+        title = f"The {len(shown)} of {len(rows):,} old scores that moved most" if rows[15:] else "The old scores"
+        axes.set(xlabel="absolute change", title=title)
+        figure.legend(loc="outside right upper", frameon=False)

@@ -1,0 +1,53 @@
+"""What do the old classes lose to the new ones?"""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from .. import metrics
+from ..analysis.cannibalisation import CannibalisationResult
+from ..errors import ExtendError
+from ..metrics.scores import classes_last, without_padding
+from .comparing import ComparingMonitor
+from .monitor import Seen
+from .watch import SCORES
+
+
+class Cannibalisation(ComparingMonitor):
+    """Counts the old-class examples that go to a new class, over all validation or test loaders together.
+
+    Logs ``cannibalisation/rate``, ``/worst``, ``/negative_flip_rate``, ``/mass`` and ``/class/<name>``. The table has
+    every class's precision and recall. On your own module, the first ``num_old`` scores must be the old classes.
+    """
+
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.setting("num_old", pl_module) is None:
+            raise ExtendError(
+                f"Cannibalisation cannot tell which classes of {type(pl_module).__name__} are new. "
+                "Give num_old=, the number of scores that the old model had."
+            )
+        super().start(trainer, pl_module)
+
+    def update(self, loader: str, seen: Seen, pl_module: LightningModule) -> None:
+        if seen.target is None:  # a loader of unlabelled traffic
+            return
+        scores = seen.new[SCORES]
+        if not self._metrics:
+            num_old, width = self.setting("num_old", pl_module), classes_last(scores).shape[-1]
+            if width <= num_old:
+                raise ExtendError(
+                    f"The model gives {width} scores and num_old is {num_old}, so no class is new. "
+                    "Set num_old to the old model's number of classes, or io=ModelIO(scores=...) to the joined scores."
+                )
+            task = self.setting("task", pl_module) or "multiclass"
+            self._metrics[SCORES] = metrics.Cannibalisation(num_old, width - num_old, task, sync_on_compute=False)
+        self._metrics[SCORES].update(scores, without_padding(seen.target, scores, seen.mask), seen.old.get(SCORES))
+
+    def conclude(self, found: dict[Any, Any], trainer: Trainer, pl_module: LightningModule) -> CannibalisationResult:
+        metric = found.get(SCORES)
+        if metric is None or not metric.support[: metric.num_old].any():
+            raise ExtendError(
+                "Cannibalisation saw no example of an old class, so it cannot tell what they lose. "
+                "Add labelled examples of the old classes to the validation or test data."
+            )
+        return CannibalisationResult(metric, self.names(pl_module, metric.num_old, metric.num_old + metric.num_new))

@@ -1,0 +1,140 @@
+"""What the old classes lose to the new ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from ..errors import ExtendError
+from .scores import as_rows, check_labels, classes_last, is_multilabel, label_matrix, labelled_rows
+
+_PER_CLASS = ("support", "predicted", "correct")
+_PER_OLD_CLASS = ("lost", "compared", "old_predicted", "old_correct", "flipped")
+
+
+class Cannibalisation(Metric):
+    """The share of old-class examples that a model gives to a new class, with every class's precision and recall.
+
+    The first ``num_old`` scores are the old classes. With ``task="multilabel"`` an example counts once for each of its
+    old labels, and is lost if the model gives it a new label that it does not have.
+
+    ``compute`` returns the scalars ``rate``, ``worst``, ``mass`` and ``negative_flip_rate``; per class ``support``,
+    ``precision`` and ``recall``; per old class ``class_rate``, ``lost``, ``negative_flips``, ``old_precision`` and
+    ``old_recall``; and ``taken``, the (old, new) counts. What was not measured is NaN, as for a class with no examples.
+    """
+
+    full_state_update = False
+    higher_is_better = False
+    is_differentiable = False
+
+    support: Tensor
+    predicted: Tensor
+    correct: Tensor
+    lost: Tensor
+    compared: Tensor
+    old_predicted: Tensor
+    old_correct: Tensor
+    flipped: Tensor
+    taken: Tensor
+    mass: Tensor
+
+    def __init__(self, num_old: int, num_new: int = 1, task: str = "multiclass", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if num_old < 1 or num_new < 0:
+            raise ExtendError(f"num_old must be at least 1 and num_new at least 0, not {num_old} and {num_new}.")
+        self.num_old, self.num_new, self.multilabel = num_old, num_new, is_multilabel(task)
+        for name in _PER_CLASS + _PER_OLD_CLASS:
+            self.add_state(name, torch.zeros(num_old + num_new * (name in _PER_CLASS), dtype=torch.long), "sum")
+        self.add_state("taken", torch.zeros(num_old, num_new, dtype=torch.long), "sum")
+        self.add_state("mass", torch.tensor(0, dtype=torch.float32), "sum")
+
+    def update(self, scores: Tensor, target: Tensor, old: Tensor | None = None) -> None:
+        """``scores`` are the new model's logits. ``old`` are the old model's, needed for the negative flips."""
+        classes, width = self.num_old + self.num_new, classes_last(scores).shape[-1]
+        if width != classes or (old is not None and classes_last(old).shape[-1] < self.num_old):
+            raise ExtendError(
+                f"Expected {classes} new scores and {self.num_old} old ones, but they have the shapes "
+                f"{tuple(scores.shape)} and {None if old is None else tuple(old.shape)}. Check num_old."
+            )
+        count = self._count_labels if self.multilabel else self._count_classes
+        for name, value in count(scores.detach().float(), target, old).items():
+            state = getattr(self, name)
+            setattr(self, name, state + value.to(state))
+
+    def _count_classes(self, scores: Tensor, target: Tensor, old: Tensor | None) -> dict[str, Tensor]:
+        k, m = self.num_old, self.num_new
+        rows, labels = labelled_rows(scores, target)
+        check_labels(labels, k + m)
+
+        def tally(ids: Tensor, size: int) -> Tensor:
+            return ids.bincount(minlength=size)[:size]
+
+        chosen, is_old = rows.argmax(1), labels < k
+        lost = is_old & (chosen >= k)
+        counts = {
+            "support": tally(labels, k + m),
+            "predicted": tally(chosen, k + m),
+            "correct": tally(labels[chosen == labels], k + m),
+            "lost": tally(labels[lost], k),
+            "taken": tally(labels[lost] * m + chosen[lost] - k, k * m).view(k, m),
+            "mass": rows[is_old].softmax(1)[:, k:].sum(),
+        }
+        if old is None:
+            return counts
+        before = labelled_rows(old, target)[0][:, :k].argmax(1)
+        return counts | {
+            "compared": counts["support"][:k],
+            "old_predicted": tally(before, k),
+            "old_correct": tally(labels[before == labels], k),
+            "flipped": tally(labels[(before == labels) & (chosen != labels)], k),
+        }
+
+    def _count_labels(self, scores: Tensor, target: Tensor, old: Tensor | None) -> dict[str, Tensor]:
+        k = self.num_old
+        labelled, known = label_matrix(scores, target)
+        rows = as_rows(scores)
+        chosen, held, absent = known & (rows > 0), labelled[:, :k], (known & ~labelled)[:, k:]
+        wrong = chosen[:, k:] & absent
+        any_wrong = 1 - (1 - rows[:, k:].sigmoid() * absent).prod(1)
+        counts = {
+            "support": labelled.sum(0),
+            "predicted": chosen.sum(0),
+            "correct": (chosen & labelled).sum(0),
+            "lost": held[wrong.any(1)].sum(0),
+            "taken": held.T.float() @ wrong.float(),
+            "mass": (any_wrong * held.sum(1)).sum(),
+        }
+        if old is None:
+            return counts
+        before = known[:, :k] & (as_rows(old)[:, :k] > 0)
+        return counts | {
+            "compared": held.sum(0),
+            "old_predicted": before.sum(0),
+            "old_correct": (before & held).sum(0),
+            "flipped": (before & held & ~chosen[:, :k]).sum(0),
+        }
+
+    def compute(self) -> dict[str, Tensor]:
+        support = self.support[: self.num_old]
+        rates = self.lost / support
+        return {
+            "rate": self.lost.sum() / support.sum(),
+            "worst": rates[rates.nan_to_num(-1).argmax()],
+            "mass": self.mass / support.sum(),
+            "negative_flip_rate": self.flipped.sum() / self.compared.sum(),
+            "class_rate": rates,
+            "lost": self.lost,
+            "taken": self.taken,
+            "negative_flips": self.flipped,
+            "support": self.support,
+            "recall": self.correct / self.support,
+            "precision": _precision(self.correct, self.predicted, self.support),
+            "old_recall": self.old_correct / self.compared,
+            "old_precision": _precision(self.old_correct, self.old_predicted, self.compared),
+        }
+
+
+def _precision(correct: Tensor, predicted: Tensor, support: Tensor) -> Tensor:
+    """0 for a class that is never predicted, and NaN for one with no examples."""
+    return (correct / predicted.clamp(min=1)).masked_fill(support == 0, torch.nan)
