@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +24,7 @@ from .sample import Sample
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+STREAM = 32  # a loader with no length may never end, so only this many samples' worth of it is read
 MARGIN = 0.02  # scores closer than this count as equal, however many rows tell them apart
 
 
@@ -138,10 +140,11 @@ def probe_depths(
     sample = Sample(unwrapped(io.get_model(unwrapped(model))), io, task, layers, max_rows)
     # Once a loader in random order has filled the sample, the rest adds nothing.
     shuffled = getattr(loader, "shuffled", False) or isinstance(getattr(loader, "sampler", None), RandomSampler)
+    enough = max_rows if shuffled else math.inf if length_hint(loader) else STREAM * max_rows
     with torch.random.fork_rng(devices=[]), evaluating(sample.model):
         for batch in progress(loader, "Probing depths"):
             sample.add(batch)
-            if shuffled and sample.seen >= max_rows:
+            if sample.seen >= enough:
                 break
     if not sample.seen:
         raise ExtendError("The loader gave no labelled example to probe. Check the data and its targets.")
@@ -159,7 +162,8 @@ def choose_extension(result: ProbeResult, site: Site) -> Extension:
     if result.head_suffices:
         return Head()
     # A probe cannot tell whole pixels from halves, so a position is also read at full resolution.
-    return Branch([finest(site.survey), result.best] if result.located else result.best)
+    # The last features add context, and all that a head would have had.
+    return Branch([*[finest(site.survey)] * result.located, result.best, result.features])
 
 
 def _scored(sample: Sample) -> ProbeResult:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
-from ..graph.classifier import find_classifier
-from ..graph.modes import device_of
+from ..graph.classifier import find_classifier, last_features
+from ..graph.modes import device_of, full_precision
 from ..graph.pooling import as_grid, patch_grid
 from ..graph.survey import Survey, canonical
 from ..graph.taps import INPUT, tapped
@@ -76,7 +76,7 @@ class Sample:
 
         def keep(tap: str, tensor: Tensor) -> tuple[Tensor, Tensor]:
             x = canonical(tensor, self.flipped[tap])
-            with torch.autocast(x.device.type, enabled=False):
+            with full_precision(x):
                 return summarise(as_grid(x) if patches else x, inputs.mask)
 
         with tapped(self.model, self.flipped) as taps:
@@ -85,14 +85,13 @@ class Sample:
 
 def _candidates(survey: Survey, io: ModelIO) -> tuple[list[str], str]:
     """The taps to score, and the one among them that holds the last features."""
-    taps = survey.layers()
-    with suppress(ExtendError):  # an encoder has no classifier
-        name = find_classifier(survey, io).name
-        features = name + INPUT
-        taps = [tap for tap in taps if tap != name]
-        values = survey.read([*taps, features])
-        # Shapes may differ only by axes of length one, as after pooling.
-        same = [tap for tap in taps if torch.equal(values[tap].squeeze(), values[features].squeeze())]
-        features = same[-1] if same else features
-        return [tap for tap in survey.points if tap in (*taps, features)], features
-    return taps, taps[-1]
+    classifier = None
+    with suppress(ExtendError):  # an encoder has none
+        classifier = find_classifier(survey, io)
+    features = last_features(survey, classifier)
+    taps = [tap for tap in survey.layers() if tap + INPUT != features]
+    values = survey.read([*taps, features])
+    # Shapes may differ only by axes of length one, as after pooling.
+    same = [tap for tap in taps if torch.equal(values[tap].squeeze(), values[features].squeeze())]
+    features = same[-1] if same else features or taps[-1]
+    return [tap for tap in survey.points if tap in (*taps, features)], features

@@ -24,8 +24,8 @@ class Branch(Extension):
     Several taps are projected and summed at the finest of their resolutions, so deep context can steer fine detail.
 
     Args:
-        tap: The layer or layers to read. By default the depth that a probe picks; with no data to probe, the
-            first, middle and last depths.
+        tap: The layer or layers to read. By default the depth that a probe picks and the last features; with no
+            data to probe, the first, middle and last depths.
         width: The channels of the branch. By default 16 on large maps, and up to 64 on small ones.
     """
 
@@ -43,7 +43,7 @@ class Branch(Extension):
         if self.tap is not None:
             taps = [self.tap] if isinstance(self.tap, str) else self.tap
         elif site.best is not None:
-            taps = [site.best]
+            taps = [site.best, site.features]
         else:
             layers = site.survey.layers()
             taps = [layers[0], layers[len(layers) // 2], site.features]

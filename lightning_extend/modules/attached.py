@@ -199,7 +199,7 @@ class Attached(Extender):
     def run_probe(self, loader: Any, first: Any) -> None:
         from ..analysis.probe import probe_depths
 
-        batches = Pass(loader, self, shard=False, shuffle=True, limit=self.trainer.limit_train_batches)
+        batches = Pass(loader, self, shard=False, shuffle=True)  # bounded anyway; one batch would prove nothing
         # Rank 0's result stands for all, as augmentation may differ between ranks.
         self.probe = gather(probe_depths(self.original.base, batches, self.task, io=self.io))[0]
         self.results = [self.probe]

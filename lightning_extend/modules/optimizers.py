@@ -18,6 +18,7 @@ LRSchedulerCallable = Callable[[Optimizer], LRScheduler | ReduceLROnPlateau]
 
 BASE_LR = 5e-5  # for trained weights, which a new part's rate would wreck
 WARM_UP = 0.05
+BETAS = (0.9, 0.95)  # a short memory, so that large early gradients do not stall a short run
 
 
 def configure(
@@ -28,9 +29,8 @@ def configure(
 ) -> Any:
     """The user's optimizer and scheduler, or else AdamW at each group's rate with a warm-up and a cosine to zero."""
     if optimizer is None:
-        built: Optimizer = AdamW(
-            [{"params": p, "lr": lr} for p, lr in groups if p], weight_decay=0.0, fused=not trainer.gradient_clip_val
-        )
+        rated = [{"params": p, "lr": lr} for p, lr in groups if p]
+        built: Optimizer = AdamW(rated, betas=BETAS, weight_decay=0.0, fused=not trainer.gradient_clip_val)
     else:
         built = optimizer([parameter for parameters, _ in groups for parameter in parameters])
     if lr_scheduler is not None:
