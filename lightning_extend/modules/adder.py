@@ -116,8 +116,11 @@ class Adder(Attached):
         super().configure_model()
         if self._trainer is None or self.trainer.state.fn != "fit":
             return
-        if hasattr(self.extension, "solve") and self.trainable != "extension":
-            raise ExtendError(f"{type(self.extension).__name__} takes no gradient steps. Use trainable='extension'.")
+        if hasattr(self.extension, "solve") and (self.trainable != "extension" or self.task != "multiclass"):
+            raise ExtendError(
+                f"{type(self.extension).__name__} tells classes apart, and takes no gradient steps. "
+                "Use task='multiclass' and trainable='extension', or another extension."
+            )
         if self.distill and not self.scored:
             raise ExtendError("distill= needs the base's scores, and none were found. Set io=ModelIO(scores=...).")
         if self.solves:
@@ -167,10 +170,13 @@ class Adder(Attached):
             return torch.optim.SGD([self.addition.calibration.shift], lr=0.0)
         return super().configure_optimizers()
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if self._feed is not None and device.type != "cpu":
+    # Not transfer_batch_to_device: overriding that makes Lightning warn in every run with a data module.
+    def _apply_batch_transfer_handler(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        if self._feed is not None and (device or self.device).type != "cpu":
             self._feed.host = None if edits_batches(self) else batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
 
     def _old_outputs(self) -> Mapping[str, Tensor]:
         assert self.example is not None
@@ -181,7 +187,7 @@ class Adder(Attached):
         if self.freezes:
             self.start_guard(self._old_outputs)
         feed.batches.on = bool(self.cache) and self.freezes
-        with evaluating(self):
+        with evaluating(self), precision(self.trainer):
             if not self.solves:
                 self._prepare_steps(loader)
             elif not (self._resumed and self.solved):
@@ -197,12 +203,11 @@ class Adder(Attached):
         feed, split, example = self.feed, self.feed.training, self.example
         assert example is not None
         if self.cache and (self.freezes or split.old):
-            with precision(self.trainer):
-                checked = Split(self.original, self.model, self.scored)
-                feed.rows.verify(example, checked.frozen, self.extension.masks_padding or not self.freezes)
+            checked = Split(self.original, self.model, self.scored)
+            feed.rows.verify(example, checked.frozen, self.extension.masks_padding or not self.freezes)
         sample = take_sample(feed, loader)
         if not self.fitted:
-            with precision(self.trainer):
+            with torch.autocast(self.device.type, enabled=False):
                 self.extension.adapt(sample.features, sample.mask)
         # The inputs themselves are needed wherever part of the base still runs.
         fixed = self.cache == "dataset" and self.freezes and not isinstance(self.extension, Adapted) and not self.dense
@@ -218,7 +223,7 @@ class Adder(Attached):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if self.solved:
             return 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)  # type: ignore[return-value]
-        inputs, target, frozen = self.feed.step(batch)
+        inputs, target, frozen = self.feed.step(batch, frozen=self.freezes or self.distill > 0)
         scores = self.feed.training.live(inputs, frozen, self.scored)
         loss = self.objective(scores, target, inputs) + self.distillation(scores, inputs) + self.anchoring()
         self.log(
