@@ -9,8 +9,10 @@ FOLDS = 5
 _ODD = -7046029254386353131  # 2**64 / golden ratio: multiplying by it shuffles the int64 values
 
 
-def content_keys(rows: Rows) -> Tensor:
-    """A hash of each row, so that duplicates share a fold."""
+def keys_of(rows: Rows, given: Tensor | None) -> Tensor:
+    """The given keys, scrambled; or else a hash of each row, so that duplicates share a fold."""
+    if given is not None:
+        return rows.aligned("folds", given).long() * _ODD
     factors = torch.randint(2**62, (rows.width,), generator=torch.Generator().manual_seed(0), device="cpu")
     factors = factors.to(rows.device)
     keys = torch.empty(len(rows), dtype=torch.long, device=rows.device)
@@ -19,17 +21,16 @@ def content_keys(rows: Rows) -> Tensor:
     return keys
 
 
-def deal(rows: Rows, keys: Tensor | None, strata: Tensor | None = None, limit: int = 2**62) -> tuple[Tensor, Tensor]:
+def deal(rows: Rows, keys: Tensor, strata: Tensor | None = None, limit: int = 2**62) -> tuple[Tensor, Tensor]:
     """Deals the rows of each stratum round the folds, equal keys together.
 
     Returns:
         Each row's fold; -1, never held out, if that would leave its stratum with nothing to train on.
         And how many rows it stands for: 1, unless the largest strata are thinned to ``limit`` keys in all.
     """
-    keys = content_keys(rows) if keys is None else rows.aligned("folds", keys).long()
     keys, mine = rows.gather(keys)
     strata = torch.zeros_like(keys) if strata is None else rows.gather(strata)[0]
-    distinct, group = (keys * _ODD).unique(return_inverse=True)
+    distinct, group = keys.unique(return_inverse=True)
     home = torch.zeros_like(distinct).scatter_reduce(0, group, strata, "amax", include_self=False)
     sizes = home.bincount()
     position = home.argsort(stable=True).argsort()

@@ -1,12 +1,14 @@
 """The penalised cross-entropy of a linear layer, for several folds at once, in one pass over the features."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .rows import Rows
+from .rows import Rows, inner
+
+KEPT = 2**24  # logits that are kept between steps; more than that are computed anew
 
 
 class Curvature(NamedTuple):
@@ -25,6 +27,7 @@ class Point(NamedTuple):
     gradient: Tensor
     held_out: float
     curvature: Curvature | None
+    logits: list[Tensor] | None
 
 
 @dataclass
@@ -51,34 +54,38 @@ class Objective:
     tied: Tensor
     held: Tensor | None = None
 
-    def subset(self, keep: Tensor) -> "Objective":
-        fixed = None if self.fixed is None else self.fixed[keep]
-        labels, weight = self.labels[:, keep], self.weight[:, keep]
-        return replace(self, rows=self.rows.subset(keep), labels=labels, weight=weight, fixed=fixed)
-
     def project(self, change: Tensor) -> Tensor:
         """The nearest change that is allowed."""
         tied = self.tied.to(change.dtype)
         mean = (tied / tied.sum().clamp(min=1)) @ change
         return torch.addcmul(change, tied[:, None], mean[..., None, :], value=-1).mul_(self.free[:, None])
 
-    def __call__(self, at: Tensor, l2: float, draws: int = 0) -> Point:
+    def logits(self, at: Tensor) -> list[Tensor] | None:
+        """The logits of each chunk, if they are few enough to keep."""
+        outputs = at[..., 0].numel()
+        return None if self.rows.total * outputs > KEPT else [_logits(at, x) for _, x in self.rows.chunks(outputs)]
+
+    def slope(self, logits: list[Tensor], change: list[Tensor], size: float) -> float:
+        """The derivative of the loss at ``logits + size * change`` by ``size``, without reading the features."""
+        total, start = self.weight.new_zeros(()), 0
+        for z, dz in zip(logits, change, strict=True):
+            part = slice(start, start := start + z.shape[-1])
+            total += self._residual(z.add(dz, alpha=size), part)[1].flatten() @ dz.flatten()
+        return float(self.rows.sum(total))
+
+    def __call__(self, at: Tensor, l2: float, draws: int = 0, logits: list[Tensor] | None = None) -> Point:
         """With ``draws``, the point has a curvature, from a sample of about that many examples."""
         rows, flat = self.rows, at.flatten(0, 2)
-        weights, bias = flat[:, :-1], flat[:, -1:]
         gradient, moments = torch.zeros_like(flat), torch.zeros_like(flat)
         losses = flat.new_zeros(2, dtype=torch.float64)
         samples = [(flat[:0, :-1], flat[:0, 0].long(), flat[:0, 0])]
-        for part, x in rows.chunks(len(flat)):
-            loss, residual = self._residual(torch.addmm(bias, weights, x.T).view(*at.shape[:3], -1), part)
+        for index, (part, x) in enumerate(rows.chunks(len(flat))):
+            loss, residual = self._residual(_logits(at, x) if logits is None else logits[index].clone(), part)
             losses += loss
-            gradient[:, :-1].addmm_(residual, x)
-            gradient[:, -1] += residual.sum(1)
+            _accumulate(gradient, residual, x)
             if draws:
-                size = residual.abs_()
-                moments[:, :-1].addmm_(size, x)
-                moments[:, -1] += size.sum(1)
-                samples.append(_draw(size, x, -(-draws * len(x) // rows.total)))
+                _accumulate(moments, residual.abs_(), x)
+                samples.append(_draw(residual, x, -(-draws * len(x) // rows.total)))
         change = at - self.anchor
         change[..., -1] = 0
         gradient = self.project(rows.sum(gradient).view_as(at).add_(change, alpha=l2))
@@ -91,7 +98,7 @@ class Objective:
             x, row, share = (torch.cat(parts) for parts in zip(*samples, strict=True))
             sample = x.sub_(centre[row]).mul_((share / mass.sum()).sqrt()[:, None])
             curvature = Curvature(mass, centre, rows.gather(sample)[0])
-        return Point(at, loss_value + l2 / 2 * float(change.square().sum()), gradient, held_out, curvature)
+        return Point(at, loss_value + l2 / 2 * float(change.square().sum()), gradient, held_out, curvature, logits)
 
     def _residual(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         """The training and held-out loss, and the derivative of the former by the logits, which it overwrites."""
@@ -112,6 +119,16 @@ class Objective:
         scale = train / (wrong + margin.exp())
         odds.scatter_add_(2, index, -wrong * ~is_fixed).mul_(scale)
         return torch.stack([(loss * train).sum(), (loss * (weight - train)).sum()]), odds.flatten(0, 2)
+
+
+def _logits(at: Tensor, x: Tensor) -> Tensor:
+    flat = at.flatten(0, 2)
+    return inner(flat[:, :-1], x).add_(flat[:, -1:]).view(*at.shape[:3], -1)
+
+
+def _accumulate(total: Tensor, factors: Tensor, x: Tensor) -> None:
+    total[:, :-1] += inner(factors, x.T)
+    total[:, -1] += factors.sum(1)
 
 
 def _draw(size: Tensor, x: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

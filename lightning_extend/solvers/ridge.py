@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .folds import FOLDS, deal, typical_variance
+from .folds import FOLDS, deal, keys_of, typical_variance
 from .rows import Columns, Rows, as_linear, solving
 
 
@@ -30,7 +30,9 @@ def fit_ridge(
         columns = Columns.of(rows, targets)
         mean, variance = rows.moments()
         centre = (rows.sum(columns.values.double().sum(0)) / rows.sum(columns.known.sum(0))).to(rows.dtype)
-        fold = deal(rows, folds)[0].clamp(min=0) if l2 is None else torch.zeros(len(rows), device=rows.device)
+        fold = torch.zeros(len(rows), device=rows.device)
+        if l2 is None:
+            fold = deal(rows, keys_of(rows, folds))[0].clamp(min=0)
         # The weights lie in the span of the examples, which is the smaller space if they are few.
         basis = None
         if rows.total < rows.width:

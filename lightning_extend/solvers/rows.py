@@ -83,9 +83,6 @@ class Rows:
         squares = self.sum(sum(((x - mean).square_().sum(0) for _, x in self.chunks()), zero))
         return mean, (squares / self.total).to(self.dtype)
 
-    def subset(self, keep: Tensor) -> "Rows":
-        return self if self.sum((~keep).sum()) == 0 else Rows(self.features[keep], self.distributed)
-
 
 @dataclass
 class Columns:
@@ -113,6 +110,16 @@ def solving(features: Tensor, l2: float | None) -> Iterator[None]:
         raise ExtendError(f"l2 is {l2}. Give a penalty of zero or more, or None to cross-validate it.")
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         yield
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b.T``. On a CPU through oneDNN, which on AMD processors is twice as fast as the default."""
+    large = len(a) > 4 and a.numel() * len(b) > 2**22
+    if large and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(
+            a.contiguous(), b if b.T.is_contiguous() else b.contiguous(), None, "none", [], ""
+        )
+    return a @ b.T
 
 
 def as_linear(weight: Tensor, bias: Tensor, l2: float) -> nn.Linear:
