@@ -1,18 +1,17 @@
 """The callbacks that count something on every validation or test batch."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..modules.loaders import Pass, precision, val_loaders
+from ..modules.ranks import Unpadded
 from ..reporting.result import Result
 from ..reporting.terminal import progress
 from .base import ResultCallback, is_ours
@@ -127,20 +126,9 @@ class Monitor(ResultCallback):
             else:
                 new = self._new_outputs(inputs, pl_module)
             seen = Seen(new, self.old_outputs(inputs, pl_module), target, mask)
-        rows = self._unpadded(name, size)
+        rows = self._unpadded(name, self._loaders[name], size)
         for member in self._team:
             member.update(name, seen if rows == size else seen.first(rows), pl_module)
-
-    def _unpadded(self, name: str, size: int) -> int:
-        """How many of a batch's rows count. A DistributedSampler repeats rows at the end to even out the ranks."""
-        loader = self._loaders[name]
-        batched = getattr(loader, "batch_sampler", None)
-        sampler = getattr(batched or loader, "sampler", None)
-        if not isinstance(sampler, DistributedSampler):
-            return size
-        left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)) - self._drawn[name]  # type: ignore[arg-type]
-        self._drawn[name] += size if batched else 1
-        return max(0, min(size, left)) if batched else size * (left > 0)
 
     # One round.
 
@@ -157,7 +145,7 @@ class Monitor(ResultCallback):
             raise ExtendError(f"{type(self).__name__} needs the loaders one by one: give a plain list or dict of them.")
         self._loaders = dict(zip(map(str, names), combined.flattened, strict=True))
         self._metrics, self._ears = {}, {}
-        self._drawn: Counter[str] = Counter()
+        self._unpadded = Unpadded()
 
     def _end_round(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:  # its batches were measured only so that a wrong setting fails early

@@ -235,10 +235,11 @@ class Extender(LightningModule):
         return module.to(options["map_location"]) if options.get("map_location") else module
 
 
-def load(path: str | Path, base: nn.Module, io: ModelIO | None = None) -> Extender:
+def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn.Module | None = None) -> Extender:
     """Opens a folder that ``save`` wrote, or a Lightning checkpoint, on the base that it was trained on.
 
-    ``io`` is needed only if the module's own held functions, which are never saved.
+    ``io`` is needed only if the module's own held functions, and ``block`` only if an AddLayer had your own: code is
+    never saved.
     """
     from .add_classes import AddClasses
     from .add_layer import AddLayer
@@ -262,7 +263,7 @@ def load(path: str | Path, base: nn.Module, io: ModelIO | None = None) -> Extend
             )
         io = io or ModelIO(**description["io"])
         _check_base(description, fingerprint(_plain(base, io).state_dict()))
-        module = kinds[description["module"]].blank(base, description, io)
+        module = kinds[description["module"]].blank(base, description, io, **({} if block is None else {"block": block}))
         module.load_state_dict(tensors)
     return module
 
