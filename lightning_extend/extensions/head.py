@@ -34,7 +34,6 @@ class Head(Extension):
         if not isinstance(hidden, Sequence) or not all(isinstance(width, int) and width > 0 for width in hidden):
             raise ExtendError(f"hidden={hidden!r} must list positive layer widths, such as hidden=[256].")
         self.tap, self.hidden = tap, list(hidden)
-        self.lr = 3e-3 if hidden else 1e-2
 
     def choose_taps(self, site: Site) -> list[str]:
         self.plan["dense"] = site.dense
@@ -42,6 +41,7 @@ class Head(Extension):
 
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
         widths = [channels(shapes[0]), *self.hidden]
+        self.lr = (0.1 if self.hidden else 0.25) / max(widths) ** 0.5
         self.register_buffer("mean", torch.zeros(widths[0]))
         self.register_buffer("scale", torch.ones(()))
         self.body = nn.Sequential(*(part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.GELU())))

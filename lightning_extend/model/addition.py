@@ -55,6 +55,12 @@ class Calibration(nn.Module):
         self.shift = nn.Parameter(torch.zeros(()), requires_grad=False)
         self.register_buffer("replay", torch.zeros(replay))
 
+    @torch.no_grad()
+    def reset(self) -> None:
+        self.scale.fill_(1)
+        self.offset.zero_()
+        self.shift.zero_()
+
 
 class Addition(nn.Module):
     def __init__(self, layout: Layout, base: nn.Module) -> None:

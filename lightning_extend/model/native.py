@@ -78,6 +78,7 @@ def merge(model: ExtendedModel) -> nn.Module:
     for addition in copied.additions:
         (weight, bias), calibration = addition.extension.rows(), addition.calibration
         kept = [addition.layout.classes.index(name) for name in addition.class_names]
+        weight, bias = weight * calibration.scale[:, None], bias * calibration.scale
         bias = bias + calibration.offset - calibration.shift
         _append_rows(copied.base.get_submodule(classifier.name), weight[kept], bias[kept])
     _relabel(copied.base, len(copied.class_names), copied.class_names)

@@ -54,7 +54,7 @@ class Split:
 
     def unpack(self, frozen: list[Tensor]) -> Frozen:
         features = list(frozen)
-        old = features.pop() if self.old else None
+        old = features.pop() if self.old and features else None
         hidden = None if self.classifier is None else features.pop()
         return Frozen(features, hidden, old)
 

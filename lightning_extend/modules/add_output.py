@@ -168,17 +168,13 @@ class AddOutput(Adder):
         for batch in batches:
             target = self._target(self.io.get_target(batch.raw))
             kept = (target != MISSING if self.task == "multiclass" else ~target.isnan().all(1)).cpu()
-            data.append(x=data.frozen(batch).features[0][kept], y=target[kept], keys=data.keys(batch)[kept])
-        if not isinstance(extension, Head):
-            if self.task != "multiclass":
-                raise ExtendError(f"{type(extension).__name__} tells classes apart. Use task='multiclass', or a Head.")
-            rows = data.everyone()
-            self._calibrate(rows["y"], False)
-            x, y = rows["x"].to(self.device), rows["y"].to(self.device)
-            extension.solve(x, y, x[:, :0], [])  # type: ignore[operator]
-            return
+            x = data.frozen(batch).features[0][kept]
+            data.append(x=x, y=target[kept], old=x[:, :0], keys=data.keys(batch)[kept])
         rows = data.columns()
         self._calibrate(torch.cat(gather(rows["y"].clone())), True)
+        if not isinstance(extension, Head):
+            data.solve_alone(extension, [])
+            return
         options: dict[str, Any] = {"folds": rows["keys"], "distributed": self.trainer.world_size > 1}
         if self.task == "regression":
             standard = (rows["y"] - calibration.offset.cpu()) / calibration.scale.cpu()

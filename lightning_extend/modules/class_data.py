@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtendError, listing, nearest
+from ..model.losses import check_labels
 from ..model.names import spellings
 from .ranks import gather
 
@@ -35,11 +36,23 @@ def class_ids(wanted: Sequence[str | int], names: Sequence[str], argument: str) 
     return ids
 
 
-class Tally:
-    """Counts, by class, of labelled rows, of old traffic, and of where the base sends the new classes' examples."""
+def check_labels_vary(target: Tensor, names: Sequence[str]) -> None:
+    """``target`` has a column for each new label of a multilabel task."""
+    target = torch.cat(gather(target.clone()))
+    check_labels(target, "multilabel", len(names))
+    for name, column in zip(names, target.T, strict=True):
+        if not (column > 0.5).any() or not (column < 0.5).any():
+            raise ExtendError(f"The label {name!r} needs examples both with and without it. Add the missing kind.")
 
-    def __init__(self, names: list[str], old: int, may_take: set[int]) -> None:
-        self.names, self.old, self.may_take = names, old, may_take
+
+class Tally:
+    """Counts, by class, of labelled rows, of old traffic, and of where the base sends the new classes' examples.
+
+    ``earlier`` are the ids of classes added before. With ``needs_old`` each of them must have examples.
+    """
+
+    def __init__(self, names: list[str], old: int, may_take: set[int], earlier: range, needs_old: bool) -> None:
+        self.names, self.old, self.may_take, self.earlier, self.needs_old = names, old, may_take, earlier, needs_old
         self.labelled, self.traffic, self.confident = torch.zeros(3, len(names), dtype=torch.long)
         self.sent = torch.zeros(len(names) - old, max(old, 1), dtype=torch.long)
 
@@ -53,20 +66,17 @@ class Tally:
             where = (labels[new].cpu() - self.old, scores[new].argmax(1).cpu())
             self.sent.index_put_(where, torch.tensor(1), accumulate=True)
 
-    def label_traffic(self, scores: Tensor) -> Tensor:
+    def label_traffic(self, scores: Tensor) -> None:
         """The base's own predictions stand in for labels."""
         probability, labels = (x.cpu() for x in scores.float().softmax(1).max(1))
         self.traffic += labels.bincount(minlength=len(self.names))
         self.confident += labels[probability >= max(0.5, 1.5 / self.old)].bincount(minlength=len(self.names))
-        return labels
 
-    def merge_ranks(self) -> None:
+    def check(self) -> None:
+        """Adds up the ranks' counts, and refuses data that would teach the wrong thing."""
         for name in ("labelled", "traffic", "confident", "sent"):
             setattr(self, name, sum(gather(getattr(self, name).clone())))
-
-    def check(self, earlier: range, needs_old: bool) -> None:
-        """``earlier`` are the ids of added classes that must have examples here."""
-        names, seen = self.names, self.labelled + self.confident
+        names, earlier, seen = self.names, self.earlier, self.labelled + self.confident
         if absent := [
             name for name, count in zip(names[self.old :], self.labelled[self.old :], strict=True) if not count
         ]:
@@ -75,7 +85,7 @@ class Tally:
                 f"ones have the ids from {self.old} on: join labels by name, not by a folder's own numbering. "
                 "If the base is an encoder with no classes yet, give class_names=[]."
             )
-        if not needs_old:
+        if not self.needs_old:
             return
         if not (self.labelled + self.traffic)[: self.old].any():
             raise ExtendError(

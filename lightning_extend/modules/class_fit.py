@@ -1,19 +1,90 @@
 """Closed-form fits of new classes."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..batches import Inputs
+from ..extensions.head import Head
 from ..graph.classifier import class_rows
-from ..graph.taps import INPUT
-from ..model.extended import ExtendedModel
 from ..model.losses import MISSING
-from ..solvers.softmax import fit_softmax
+from ..solvers.softmax import fit_logistic, fit_softmax
+from . import replay
+from .class_data import Tally, check_labels_vary
+from .extracted import Extracted
+from .feed import Batch
+
+if TYPE_CHECKING:
+    from .add_classes import AddClasses
 
 PIXELS = 128  # kept of each class in each image: neighbours add little, and all of them would not fit
+
+
+def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> None:
+    data, head, new = Extracted(module.feed, module.memory), module.extension, len(module.new_classes)
+    tally = _extract(module, batches, data)
+    tally.check()
+    rows, (labelled, traffic) = data.columns(), tally.weights()
+    x, y, old = rows["x"], rows["y"], rows["old"]
+    weight = torch.where(rows["traffic"], traffic[y], labelled[y])
+    options: dict[str, Any] = {"weight": weight, "folds": rows["keys"], "distributed": module.trainer.world_size > 1}
+    if not isinstance(head, Head):
+        data.solve_alone(head, [step.extension for step in module.original.additions if step.layout.classes])
+    elif module.trainable == "classifier":
+        head.set_rows(*fit_all_rows(x, old, y, module.learned["classifier"], new, **options))
+    elif module.num_old:
+        joined = (y - module.num_old + 1).clamp(min=0)
+        head.set_rows(*fit_softmax(x, joined, fixed_logits=old, classes=new + 1, **options).parameters())
+    else:
+        head.set_rows(*fit_softmax(x, y, classes=new, **options).parameters())
+    if module.replay:
+        replay.store(module.model, x, y.masked_fill(rows["traffic"], MISSING), rows["keys"], module.replay)
+
+
+def solve_labels(module: "AddClasses", batches: Iterator[Batch]) -> None:
+    data, head, new = Extracted(module.feed, module.memory), module.extension, len(module.new_classes)
+    assert isinstance(head, Head)
+    for batch in batches:
+        features, _, old = data.frozen(batch)
+        target = module.labels(module.io.get_target(batch.raw), old, batch.inputs)
+        data.append(x=features[0], y=target[:, -new:], keys=data.keys(batch))
+    rows = data.columns()
+    check_labels_vary(rows["y"], module.new_classes)
+    linear = fit_logistic(rows["x"], rows["y"], folds=rows["keys"], distributed=module.trainer.world_size > 1)
+    head.set_rows(linear.weight, linear.bias)
+
+
+def _extract(module: "AddClasses", batches: Iterator[Batch], data: Extracted) -> Tally:
+    tally, linear = module.tally(), isinstance(module.extension, Head)
+
+    def add(x: Tensor, old: Tensor, y: Tensor, keys: Tensor, traffic: bool = False) -> None:
+        if traffic:
+            tally.label_traffic(old)
+        else:
+            tally.count(y)
+            tally.follow(y, old)
+        old = old.to(x.dtype)
+        if module.trainable == "classifier":
+            old = old[:, len(module.original.base_names or ()) :]
+        elif linear:  # frozen rows affect the fit only through this one number, however many there are
+            old = old.logsumexp(1, keepdim=True)
+        data.append(x=x, old=old, y=y, keys=keys, traffic=torch.full((len(y),), traffic))
+
+    for traffic, source in ((False, batches), (True, module.scan_traffic())):
+        for batch in source:
+            features, _, old = data.frozen(batch)
+            if traffic:
+                labels = module.predicted(old, batch.inputs)
+            else:
+                module.check_target(labels := module.labels(module.io.get_target(batch.raw), old, batch.inputs))
+            x, old, y, examples = labelled_rows(features[0], old, labels)
+            add(x, old, y, data.keys(batch)[examples.cpu()], traffic)
+    stored = replay.replayed(module.original, module.addition.layout.taps) if linear else None
+    if stored is not None and module.global_rank == 0:
+        add(*stored, torch.arange(len(stored[0])))
+    return tally
 
 
 def labelled_rows(features: Tensor, old: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -38,11 +109,6 @@ def labelled_rows(features: Tensor, old: Tensor, labels: Tensor) -> tuple[Tensor
     return x, scores, y, examples
 
 
-def fit_new_rows(x: Tensor, total: Tensor, y: Tensor, old: int, new: int, **options: Any) -> nn.Linear:
-    """With the old rows frozen, only their log-sum-exp ``total`` affects the fit, however many there are."""
-    return fit_softmax(x, (y - old + 1).clamp(min=0), fixed_logits=total, classes=new + 1, **options)
-
-
 def fit_all_rows(x: Tensor, earlier: Tensor, y: Tensor, layer: Any, new: int, **options: Any) -> tuple[Tensor, Tensor]:
     """Re-fits ``layer`` from its own rows, and returns the new rows. ``earlier``: the logits of earlier additions."""
     old, fixed = len(layer.weight), earlier.shape[1]
@@ -58,25 +124,3 @@ def fit_all_rows(x: Tensor, earlier: Tensor, y: Tensor, layer: Any, new: int, **
     layer.weight.copy_(linear.weight[:old].reshape(layer.weight.shape))
     layer.bias.copy_(linear.bias[:old])
     return linear.weight[old:], linear.bias[old:]
-
-
-def replayed(model: ExtendedModel, taps: list[str]) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The features that earlier additions stored, with the model's scores and labels for them, if they still hold."""
-    steps = [addition for addition in model.additions if addition.layout.classes]
-    names = {name: index for index, name in enumerate(model.class_names or ())}
-    if model.classifier is None or any(addition.layout.taps != taps for addition in steps):
-        return None
-    if taps != [model.classifier.name + INPUT]:
-        return None
-    stored: list[tuple[Tensor, str]] = []
-    for addition in model.additions:
-        stored = [] if addition.layout.trainable == "all" else stored  # the features have moved since
-        stored += [
-            pair for pair in zip(addition.calibration.replay, addition.layout.replay, strict=True) if pair[1] in names
-        ]
-    if not stored:
-        return None
-    x = torch.stack([row for row, _ in stored])
-    layer: Any = model.base.get_submodule(model.classifier.name)
-    scores = [layer(x.to(layer.weight.dtype)), *(addition([x], Inputs((x,), {})) for addition in steps)]
-    return x, torch.cat(scores, 1), torch.tensor([names[name] for _, name in stored], device=x.device)

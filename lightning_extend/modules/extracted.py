@@ -43,7 +43,9 @@ class Extracted:
         empty = max(gather({name: rows[:0].clone() for name, rows in columns.items()}), key=len)
         return empty | columns
 
-    def everyone(self) -> dict[str, Tensor]:
-        """All ranks' rows."""
-        shares = gather(self.columns())
-        return shares[0] if len(shares) == 1 else {name: torch.cat([s[name] for s in shares]) for name in shares[0]}
+    def solve_alone(self, extension: Any, earlier: list[Any]) -> None:
+        """For an extension with a ``solve`` of its own, which sees all ranks' rows."""
+        shares, device = gather(self.columns()), self.feed.module.device
+        x, y, old = (torch.cat([share[name] for share in shares]).to(device) for name in ("x", "y", "old"))
+        with torch.autocast(device.type, enabled=False):
+            extension.solve(x, y, old, earlier)

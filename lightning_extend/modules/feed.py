@@ -19,7 +19,7 @@ from ..graph.digest import digest
 from ..graph.spool import Spool
 from ..model.split import Split
 from ..reporting.terminal import progress
-from .loaders import Pass, precision, train_loader
+from .loaders import Pass, as_step_gets, train_loader
 from .ranks import gather
 
 CacheMode = Literal["auto", "dataset", False]
@@ -56,11 +56,14 @@ class Feed:
         host, self.host = self.host, None
         return Batch(inputs, inputs if host is None else self.io.get_inputs(host, self.module), raw)
 
+    def move(self, raw: Any) -> Batch:
+        """Reads a batch that is not on the device yet."""
+        return self.read(as_step_gets(raw, self.module))
+
     def scan(self, loader: Any, description: str, **options: Any) -> Iterator[Batch]:
-        """One more pass over a loader, in the steps' precision."""
+        """One more pass over a loader."""
         for raw in progress(Pass(loader, self.module, **options), description):
-            with torch.no_grad(), precision(self.module.trainer):
-                yield self.read(raw)
+            yield self.read(raw)
 
     def training_options(self) -> dict[str, Any]:
         """What keeps a pass to the data that the Trainer would train on."""
@@ -130,10 +133,9 @@ class Feed:
         loader = DataLoader(
             self.loader.dataset, batch_sampler=[indices], collate_fn=self.loader.collate_fn, generator=torch.Generator()
         )
-        trainer = self.module.trainer
-        return self.read(trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(next(iter(loader)))))
+        return self.move(next(iter(loader)))
 
-    def step(self, raw: Any) -> tuple[Inputs, Tensor, list[Tensor]]:
+    def step(self, raw: Any, frozen: bool = True) -> tuple[Inputs, Tensor, list[Tensor]]:
         """A training batch's inputs, target and frozen work."""
         if isinstance(raw, Rows):
             self.host = None
@@ -146,7 +148,7 @@ class Feed:
                 mask = {"attention_mask": (torch.arange(width) < lengths[:, None]).to(device)} if width else {}
                 return Inputs((), mask), torch.stack(targets).to(device), self.rows.gather(keys, rows, device, width)
         batch = self.load(raw.indices) if isinstance(raw, Rows) else self.read(raw)
-        return batch.inputs, self.io.get_target(batch.raw), self.rows(batch.inputs, batch.host)
+        return batch.inputs, self.io.get_target(batch.raw), self.rows(batch.inputs, batch.host) if frozen else []
 
     def close(self) -> None:
         if self._source is not None:

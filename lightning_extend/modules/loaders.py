@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
@@ -87,11 +88,26 @@ class Pass:
             return 0
 
     def __iter__(self) -> Iterator[Any]:
-        trainer = self.module.trainer
-        with isolate_rng():
-            for batch in islice(self.batches, self.limit):
-                batch = self.module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-                yield trainer.strategy.batch_to_device(batch)
+        # The pass has random numbers of its own, swapped in for each batch: a reader may stop or raise at any one.
+        batches, state = (as_step_gets(batch, self.module) for batch in self._raw()), _collect_rng_states()
+        while True:
+            with isolate_rng():
+                _set_rng_states(state)
+                batch, state = next(batches, None), _collect_rng_states()
+            if batch is None:
+                return
+            yield batch
+
+    def _raw(self) -> Iterator[Any]:
+        yield from islice(self.batches, self.limit)
+
+
+def as_step_gets(batch: Any, module: LightningModule) -> Any:
+    """A loader's batch after the Trainer's conversion, transfer hooks and move to the device."""
+    trainer = module.trainer
+    return trainer.strategy.batch_to_device(
+        module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    )
 
 
 def _index_batches(loader: DataLoader[Any], shuffle: bool, limited: bool) -> list[list[int]]:

@@ -18,12 +18,13 @@ ROWS = 256
 class Sample(NamedTuple):
     features: list[Tensor]
     mask: Tensor | None
-    floor: float  # no row's top old score is below this
+    floor: float  # well below every row's top old score
+    lead: float  # how far the typical top old score is above that
     power: float  # the mean square of the classifier's input, if the classifier trains
 
 
 def take_sample(feed: Feed, loader: Any) -> Sample:
-    split, seen, floors, power, count = feed.training, [], [], 0.0, 0
+    split, seen, scores, power, count = feed.training, [], [], 0.0, 0
     for batch in feed.scan(loader, "Sampling", shard=False, shuffle=True, **feed.training_options()):
         inputs = batch.inputs
         features, hidden, old = split.unpack(feed.rows(inputs, batch.host))
@@ -34,7 +35,7 @@ def take_sample(feed: Feed, loader: Any) -> Sample:
         check_finite(features, count)
         seen.append((features, inputs.mask))
         if old is not None and old.numel():
-            floors.append(float(class_rows(old).mean(1).min()))
+            scores.append(torch.stack([class_rows(old).amax(1), class_rows(old).mean(1)], 1).float())
         if hidden is not None:
             power = float(hidden.float().square().mean())
         if (count := count + inputs.size) >= ROWS:
@@ -49,7 +50,9 @@ def take_sample(feed: Feed, loader: Any) -> Sample:
     ]
     joined = [_stack([features[i] for features, _ in seen]) for i in range(len(first))]
     mask = None if mask is None else _stack([mask for _, mask in seen])
-    return Sample(joined, mask, *gather((min(floors, default=0.0), power))[0])
+    top, mean = (torch.cat(scores) if scores else torch.zeros(1, 2)).T
+    floor = float(top.min() + mean.min()) / 2 - 1
+    return Sample(joined, mask, *gather((floor, float(top.median()) - floor, power))[0])
 
 
 def check_finite(features: list[Tensor], start: int, ids: list[Any] | None = None) -> None:
