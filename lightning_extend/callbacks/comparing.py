@@ -92,7 +92,8 @@ class ComparingMonitor(Monitor):
             if self._copy is not None:
                 trainer.precision_plugin.convert_module(self._copy).to(pl_module.device)
             elif not is_ours(pl_module):
-                self._keep_snapshot(self.model_of(pl_module), pl_module.device, trainer.state.fn == "fit")
+                model = pl_module if self._all_layers(pl_module) else self.model_of(pl_module)
+                self._keep_snapshot(model, pl_module.device, trainer.state.fn == "fit")
 
     def _keep_snapshot(self, model: nn.Module, device: torch.device, fitting: bool) -> None:
         members: list[Any] = self._team

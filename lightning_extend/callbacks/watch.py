@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..batches import TARGET_KEYS, Inputs, ModelIO
 from ..errors import ExtendError
 from ..graph.modes import evaluating
+from ..graph.state import restoring
 from ..graph.taps import first_tensor, tapped
 
 Outputs = dict[str, Tensor]
@@ -29,7 +30,7 @@ def has_several_heads(output: Any, io: ModelIO) -> bool:
 
 def run(model: nn.Module, inputs: Inputs, read: Read, root: nn.Module, layers: Sequence[str]) -> Outputs:
     """One pass that leaves no trace: what ``read`` takes from the output, and the outputs of layers of ``root``."""
-    with evaluating(model), isolate_rng(), tapped(root, layers) as taps:
+    with isolate_rng(), restoring(root), evaluating(model), tapped(root, layers) as taps:
         try:
             output, found = taps.record(model, inputs.map(torch.clone), layers)
         except (TypeError, RuntimeError) as error:
@@ -49,7 +50,7 @@ class Overhear:
 
     def __init__(self, module: LightningModule, model: nn.Module, read: Read, layers: Sequence[str]) -> None:
         names = {layer: name for name, layer in module.named_modules()}
-        self.module, self.name, self.read, self.layers = module, names[model], read, layers
+        self.module, self.name, self.read, self.layers = module, names.get(model, ""), read, layers
         self.candidates = [self.name, *(names[child] for child in model.children())]
         self.sources: dict[str, str] | None = None  # the layer that gives each output
         self._stack = ExitStack()
