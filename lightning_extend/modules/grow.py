@@ -1,0 +1,127 @@
+"""Incremental development: insert a layer, train, test on fresh data, and keep the step or stop."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from ..analysis.growth import Growth, Step
+from ..errors import ExtendError
+from ..graph.modes import evaluating
+from ..reporting.log import publish
+from ..reporting.terminal import show
+from .add_layer import AddLayer
+from .loaders import Pass, precision
+
+MAX_EPOCHS = 30
+
+
+def grow(
+    module: AddLayer,
+    train: Iterable[Any],
+    val: Iterable[Any],
+    development: DataLoader[Any] | list[Any] | None = None,
+    *,
+    steps: int = 3,
+    patience: int = 3,
+    trainer: Callable[[], Trainer] | None = None,
+) -> AddLayer:
+    """Adds one layer a step, for as long as each beats the previous network on data that no earlier step used.
+
+    Args:
+        module: An untrained AddLayer, as the recipe of every step. A list as its ``after`` gives the steps their places
+            in turn. With its ``force``, every step is kept.
+        train: The training loader.
+        val: The loader that stops each step's training and chooses its epoch.
+        development: Held-out rows, which are divided among the steps; or a list with one loader for each step. By
+            default half of ``val``, which then uses only the other half.
+        steps: The most layers to add.
+        patience: A step's training stops after this many validations without a lower loss.
+        trainer: Makes each step's Trainer. By default one of at most 30 epochs, without checkpoints.
+
+    Returns:
+        ``module``, which now holds every layer that was kept, and the record of the steps as ``results[0]``.
+    """
+    if not isinstance(module, AddLayer) or not module.after:
+        raise ExtendError("grow takes the recipe of a step first: grow(AddLayer(base, after=...), train, val).")
+    if steps < 1 or patience < 1:
+        raise ExtendError(f"steps={steps} and patience={patience} must be 1 or more.")
+    if val is None or val == []:
+        raise ExtendError("grow needs a validation loader, to stop each step's training.")
+    val, shares = _held_out(train, val, development, steps)
+
+    network, insertions, record = module.original, [], Growth([], "development", module.task == "regression")
+    shared = ("block", "trainable", "task", "distill", "links", "force", "cache", "io", "optimizer", "lr_scheduler")
+    for place, share in zip(islice(cycle(module.after), steps), shares, strict=True):
+        step = _Step(network, place, **{name: getattr(module, name) for name in shared})
+        step.share, step.record = share, record
+        fitter = trainer() if trainer else Trainer(max_epochs=MAX_EPOCHS, enable_checkpointing=False)
+        if fitter.state.fn is not None or isinstance(fitter.strategy.launcher, _MultiProcessingLauncher):
+            raise ExtendError("trainer= must make a new Trainer on each call, and one that does not spawn or fork.")
+        fitter.callbacks.insert(0, EarlyStopping("val/loss", patience=patience))  # type: ignore[attr-defined]
+        fitter.fit(step, train, val)
+        if not record.steps[-1].kept:
+            break
+        network, insertions = step.export(), insertions + step.insertions
+
+    module.assume(network, insertions)
+    module.results = [record]
+    show(record)
+    return module
+
+
+class _Step(AddLayer):
+    """Has its development data judge it while the Trainer still holds the device."""
+
+    share: Iterable[Any]
+    record: Growth
+
+    def _kind(self) -> str:
+        return AddLayer.__name__
+
+    def report(self, step: Step) -> None:
+        sums = torch.zeros(5, dtype=torch.float64)
+        with evaluating(self), precision(self.trainer):
+            for batch in Pass(self.share, self):
+                sums += self._measure(batch)[1]
+        found = self._contest(sums)
+        self.record.steps.append(replace(step, contest=found, kept=self.force or (step.kept and found.won)))
+        self.results = [self.record]
+        publish(self.record, self.trainer, self)
+
+
+def _held_out(train: Any, val: Any, development: Any, steps: int) -> tuple[Any, Sequence[Any]]:
+    """The validation loader, and each step's development loader."""
+    given = [train, val, *(development if isinstance(development, list) else [development])]
+    if len({id(loader) for loader in given}) < len(given):
+        raise ExtendError(
+            "One loader is given twice. Training, validation and each step's development data must differ."
+        )
+    if development is None:
+        val, development = _divide(val, 2)
+    if not isinstance(development, list):
+        return val, _divide(development, steps)
+    if len(development) < steps or not all(isinstance(share, DataLoader) for share in development):
+        raise ExtendError(f"A list as development= must hold a DataLoader for each of the {steps} steps.")
+    return val, development[:steps]
+
+
+def _divide(loader: Any, parts: int) -> list[DataLoader[Any]]:
+    """Loaders over random shares of the rows that have none in common."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
+        raise ExtendError(
+            "Only a DataLoader with a batch_size, over an indexed data set, can be divided among the steps. "
+            "Give development= a list with one loader for each step."
+        )
+    rows = torch.tensor(sorted(set(loader.sampler)))
+    if len(rows) < parts:
+        raise ExtendError(f"{len(rows)} held-out rows cannot make {parts} shares. Give more rows, or fewer steps.")
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    options = {name: getattr(loader, name) for name in ("batch_size", "collate_fn", "num_workers", "worker_init_fn")}
+    return [DataLoader(Subset(loader.dataset, sorted(share.tolist())), **options) for share in rows.tensor_split(parts)]
