@@ -56,7 +56,7 @@ def test_default_keeps_old_logits_and_the_callers_base(family):
 
 def test_solved_rows_are_the_optimum_of_the_balanced_loss(base):
     x, y = tiny.blobs(400, 4)
-    x, y = x[(y < 3) | (torch.arange(400) < 60)] , y[(y < 3) | (torch.arange(400) < 60)]
+    x, y = x[(y < 3) | (torch.arange(400) < 60)], y[(y < 3) | (torch.arange(400) < 60)]
     x = x + 1.5 * torch.randn_like(x)
     module = fit(lx.AddClasses(base, ["d"]), tiny.loader(x, y))
     weight, bias = (t.double().requires_grad_() for t in module.extension.rows())
@@ -274,7 +274,9 @@ def test_a_token_classifier_ignores_padding_and_unlabelled_tokens(options):
     labels = truth.masked_fill(~real, 3)  # padding that claims to be the new class
     labels[:, 0] = -100
     clean = labels.masked_fill(~real, -100)
-    modules = [fit(lx.AddClasses(base, ["d"], **options), tiny.loader(x, y, 16), max_epochs=15) for y in (labels, clean)]
+    modules = [
+        fit(lx.AddClasses(base, ["d"], **options), tiny.loader(x, y, 16), max_epochs=15) for y in (labels, clean)
+    ]
     scores = tiny.run(modules[0], x)
     assert torch.equal(scores, tiny.run(modules[1], x))
     assert "trainable" in options or torch.equal(scores[..., :3], tiny.run(base, x).logits)

@@ -111,7 +111,9 @@ def test_lora_is_pefts_own_on_the_whole_model():
     module = lx.AddOutput(base, 3, "multiclass", extension=lx.LoRA(["blocks.2.attn.qkv"], rank=2))
     tiny.trainer(max_epochs=3).fit(module, tiny.loader(x, y))
     down, up = module.extension.parts.adapters
-    peer = peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=2, target_modules=["blocks.2.attn.qkv"]), copy.deepcopy(base))
+    peer = peft.inject_adapter_in_model(
+        peft.LoraConfig(r=2, lora_alpha=2, target_modules=["blocks.2.attn.qkv"]), copy.deepcopy(base)
+    )
     layer = peer.blocks[2].attn.qkv
     layer.lora_A["default"].weight, layer.lora_B["default"].weight = down.weight, up.weight
     features = peer.forward_head(peer.forward_features(x), pre_logits=True)

@@ -89,7 +89,7 @@ class RowCache(Cache):
             padded = example.map(lambda x: x * (torch.arange(length, device=x.device) < length - 1) if x is mask else x)
             tokens = _same_alone(work, padded, _trimmed(padded.rows(slice(1)), length - 1))
             if tokens is not None and (masks_padding or not any(tokens)):
-                self.trims, self.tokens = True, tokens
+                self.on, self.trims, self.tokens = True, True, tokens
                 self.along = [x.ndim > 1 and x.shape[1] == length for x in example.tensors]
                 return
         self.on = _same_alone(work, example, example.rows(slice(1))) is not None

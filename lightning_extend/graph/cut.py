@@ -42,7 +42,8 @@ def run_above(
         length = cut["skipped"][name]
         return lambda *args, **kwargs: (value, *[None] * (length - 1)) if length else value
 
-    return taps.record(model, inputs, [until], stop=True, swap=stand_in)[1][until]
+    # A tracer cannot be left by an exception, and drops the unused head by itself.
+    return taps.record(model, inputs, [until], stop=not torch.compiler.is_compiling(), swap=stand_in)[1][until]
 
 
 def find_cut(survey: Survey, before: str, until: str) -> Cut:

@@ -137,5 +137,6 @@ def _home(kind: type) -> str:
 
 def _subclasses(kind: type[Extension]) -> Iterator[type[Extension]]:
     for child in kind.__subclasses__():
-        yield child
+        if (child.__module__, child.__name__) != (kind.__module__, kind.__name__):  # torch.export's proxies
+            yield child
         yield from _subclasses(child)

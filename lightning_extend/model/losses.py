@@ -33,7 +33,9 @@ def as_target(target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor:
         )
     target = target.reshape(wanted)
     if task == "multiclass":
-        return target.nan_to_num(MISSING).long() if target.is_floating_point() else target.long()
+        if target.is_floating_point() and (target := target.nan_to_num(MISSING)).frac().any():
+            raise ExtendError("A label is out of range: task='multiclass' takes whole class ids. Try 'regression'.")
+        return target.long()
     target = target if target.dtype == torch.float64 else target.float()
     return target if task == "regression" else target.masked_fill(target == MISSING, torch.nan)
 

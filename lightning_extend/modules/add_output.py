@@ -117,7 +117,7 @@ class AddOutput(Adder):
         return Head() if self.probe is None else choose_extension(self.probe, site)
 
     def run_probe(self, loader: Any, first: Any) -> None:
-        self._target(self.io.get_target(first))  # a wrong shape is the cause to name, not what the probe makes of it
+        self.check_target(self._target(self.io.get_target(first)))  # before the probe's pass
         super().run_probe(loader, first)
 
     def _target(self, target: Tensor) -> Tensor:

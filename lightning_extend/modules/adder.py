@@ -16,12 +16,13 @@ from ..extensions.head import Head
 from ..graph.classifier import class_axis
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
-from ..model.losses import check_choice, distillation, task_loss
+from ..model.losses import MISSING, check_choice, distillation, task_loss
 from ..model.split import Scores, Split, Trainable
 from .attached import Attached
 from .feed import Batch, CacheMode, Feed, edits_batches
 from .loaders import precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable
+from .ranks import Unpadded
 from .sample import Sample, take_sample
 from .scoring import metric_inputs, task_metrics
 
@@ -52,6 +53,7 @@ class Adder(Attached):
         self.solver, self.cache, self.memory = solver, cache, memory
         self._feed: Feed | None = None
         self._metrics: dict[str, dict[str, Metric]] = {}
+        self._unpadded = Unpadded()
         self._resumed = False
         self._undo: list[tuple[Any, str, Any]] = []
 
@@ -274,14 +276,21 @@ class Adder(Attached):
         if not self.built:
             self.predict_step(raw)
         batch = self.feed.read(raw)
-        scores, several = self.evaluate(batch), len(counts) > 1
-        name = str(list(loaders)[index] if isinstance(loaders, Mapping) else index)
+        named = (
+            loaders.items()
+            if isinstance(loaders, Mapping)
+            else enumerate(loaders if isinstance(loaders, list | tuple) else [loaders])
+        )
+        scores, several, (name, loader) = self.evaluate(batch), len(counts) > 1, list(named)[index]
         prefix += f"/{name}" * several
         # Beside the task's own loader there may be unlabelled inputs, or the base's task.
         if several and (not self.io.has_target(raw) or (name == "old" and not self.needs_old)):
             return self.reported(scores)
         judged, target = self.judged(scores, self.io.get_target(raw), batch.inputs)
         self.check_target(target)
+        rows = self._unpadded(index, loader, len(target))
+        target = target.clone()
+        target[rows:] = MISSING if self.task == "multiclass" else torch.nan
         if prefix not in self._metrics:
             outputs = judged.shape[class_axis(judged)]
             self._metrics[prefix] = {k: m.to(self.device) for k, m in task_metrics(self.task, outputs).items()}
@@ -289,7 +298,7 @@ class Adder(Attached):
         for metric in self._metrics[prefix].values():
             metric.update(*pair)
         loss = task_loss(judged, target, self.task)
-        self.log(f"{prefix}/loss", loss, add_dataloader_idx=False, sync_dist=True, batch_size=len(target))
+        self.log(f"{prefix}/loss", loss, add_dataloader_idx=False, sync_dist=True, batch_size=rows)
         return self.reported(scores) | {"loss": loss}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
@@ -305,7 +314,7 @@ class Adder(Attached):
     def on_validation_epoch_end(self) -> None:
         for prefix, metrics in self._metrics.items():
             self.log_dict({f"{prefix}/{key}": metric.compute() for key, metric in metrics.items()}, sync_dist=True)
-        self._metrics = {}
+        self._metrics, self._unpadded = {}, Unpadded()
         if self._feed is not None and not self.trainer.sanity_checking:
             self._feed.batches.end_epoch()
 

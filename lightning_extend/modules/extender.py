@@ -263,7 +263,9 @@ def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn
             )
         io = io or ModelIO(**description["io"])
         _check_base(description, fingerprint(_plain(base, io).state_dict()))
-        module = kinds[description["module"]].blank(base, description, io, **({} if block is None else {"block": block}))
+        module = kinds[description["module"]].blank(
+            base, description, io, **({} if block is None else {"block": block})
+        )
         module.load_state_dict(tensors)
     return module
 
