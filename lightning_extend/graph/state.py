@@ -1,0 +1,57 @@
+"""Keeping a model's state as it is: across extra passes, and against ``train()``."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def restoring(model: nn.Module, parameters: bool = False) -> Iterator[None]:
+    """Afterwards each module has the mode, buffers and attributes that it had, and if asked the parameters' values."""
+    containers: list[Any] = []
+    tensors: dict[int, Tensor] = {}
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if not any(map(nn.parameter.is_lazy, [*own, *module.buffers(recurse=False)])):
+            attributes = list(vars(module).values())
+            containers += [vars(module), *(item for item in attributes if type(item) in (list, dict, OrderedDict))]
+            found = [*attributes, *module.buffers(recurse=False), *(own if parameters else ())]
+            tensors |= {id(x): x for x in found if isinstance(x, Tensor) and x.layout == torch.strided}
+    contents = [container.copy() for container in containers]
+    values = [x.detach().clone() for x in tensors.values()]
+    try:
+        yield
+    finally:
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for x, value in zip(tensors.values(), values, strict=True):
+            if x.shape != value.shape:
+                x.data = value
+            elif not torch.equal(x, value):
+                x.detach().copy_(value)
+
+
+def hold(module: nn.Module) -> None:
+    """Keeps this module, though not its children, in eval mode whatever calls ``train``. Copies stay held."""
+    vars(module)["train"] = _Held(module)
+    module.training = False
+
+
+def release(module: nn.Module) -> None:
+    if isinstance(vars(module).get("train"), _Held):
+        del vars(module)["train"]
+
+
+class _Held:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        type(self.module).train(self.module, mode)
+        self.module.training = False
+        return self.module
