@@ -62,7 +62,7 @@ class Budget(Result):
         return next(point for point in self.curve if point.shift == 0)
 
     def status(self) -> Status:
-        return "warn" if self.chosen.recall < self.unshifted.recall / 2 else "ok"
+        return "warn" if self.chosen.recall < self.unshifted.recall / 2 or self.untested else "ok"
 
     def verdict(self) -> str:
         now, before = self.chosen, self.unshifted

@@ -112,7 +112,7 @@ class Taps:
                 raise ExtendError(f"The layer {layer_of(tap)!r} {problem}. Tap the block that holds it.")
             found[tap] = keep(tap, tensor)
             if stop and len(found) == len(wanted):
-                raise _Done
+                raise _Done(found)
 
         def listener(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             see(name + INPUT, (args, kwargs))
@@ -122,7 +122,9 @@ class Taps:
 
         try:
             output = self.listen(model, inputs, listener)
-        except _Done:
+        except _Done as done:
+            if done.args[0] is not found:  # a recording around this one is complete
+                raise
             output = None
         for tap in wanted:
             if tap not in found:

@@ -26,8 +26,8 @@ class Unpadded:
 
     def __call__(self, key: object, loader: Any, size: int) -> int:
         """``key`` tells the pass's loaders apart."""
-        batched = getattr(loader, "batch_sampler", None)
-        sampler = getattr(batched or loader, "sampler", None)
+        batched = getattr(loader, "batch_sampler", None) is not None  # its truth would ask for a length
+        sampler = getattr(loader.batch_sampler if batched else loader, "sampler", None)
         if not isinstance(sampler, DistributedSampler):
             return size
         left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)) - self.drawn[key]  # type: ignore[arg-type]
