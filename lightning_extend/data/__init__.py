@@ -1,1 +1,5 @@
-"""Data modules and model factories for the command line."""
+"""Image folders, text tables and base models, named from YAML."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

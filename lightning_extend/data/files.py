@@ -1,0 +1,241 @@
+"""What the data modules share: splits, labels joined by name, corrections and loaders."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from ..batches import ModelIO
+from ..errors import ExtendError, listing
+from ..graph.modes import device_of, evaluating
+from ..model.native import class_names_of
+from .labels import Classes, Target, Targets
+from .rows import Row, corrected, held_out, read_corrections, refuse
+from .tables import TableReader, inert, place
+
+Sources = list[dict[str, str] | str] | str | Path | None
+Example = tuple[Row, Target | None]
+Encoder = Callable[[Sequence[Row]], dict[str, Tensor]]
+LABELLED = ("train", "val", "test")
+
+
+class FileData(LightningDataModule):
+    """The base of ``ImageFolder`` and ``TextTable``. A batch maps the model's inputs, ``labels`` and ``id``."""
+
+    content_column: str
+
+    def __init__(
+        self,
+        train: Sources = None,
+        val: Sources = None,
+        test: Sources = None,
+        predict: Sources = None,
+        *,
+        old_traffic: Sources = None,
+        corrections: Sources = None,
+        label_column: list[str] | str = "label",
+        id_column: str | None = None,
+        label_map: dict[Any, str | int] | None = None,
+        class_names: list[str] | None = None,
+        val_fraction: float = 0.2,
+        seed: int = 0,
+        batch_size: int = 32,
+        num_workers: int = 0,
+        encoding: str = "utf-8-sig",
+        quoted: bool = True,
+    ) -> None:
+        """Each split is a path or a list of them. In a list, ``{path: ..., label: ...}`` labels all of one source.
+
+        Args:
+            train: Labelled examples of the old and the new classes.
+            val: Held-out examples. Without it, val_fraction of each class in train is held out.
+            test: Examples for test and compare.
+            predict: Unlabelled inputs for predict.
+            old_traffic: Unlabelled inputs that belong to no new class.
+            corrections: Reviewed audit tables, whose corrected_label replaces a row's label.
+            label_column: A table's column of labels, or one column for each output.
+            id_column: A table's column of unique row ids. Without it, an id is the file and line.
+            label_map: Labels to read as another class name or id.
+            class_names: The classes in the order of the scores, for a module that does not name them.
+            val_fraction: The share of train to hold out when there is no val.
+            seed: The seed of that split.
+            batch_size: Examples in a batch.
+            num_workers: Processes that prepare batches.
+            encoding: The tables' text encoding.
+            quoted: False if double quotes are plain text in the tables, as in many TSV files.
+        """
+        super().__init__()
+        if not 0 <= val_fraction < 1 or batch_size < 1 or num_workers < 0:
+            raise ExtendError("val_fraction must be from 0 to below 1, batch_size 1 or more, num_workers 0 or more.")
+        given = {"train": train, "val": val, "test": test, "predict": predict}
+        given |= {"old_traffic": old_traffic, "corrections": corrections}
+        self.sources = {split: _sources(sources) for split, sources in given.items()}
+        self.label_columns = [label_column] if isinstance(label_column, str) else list(label_column)
+        self.id_column, self.label_map, self.class_names = id_column, label_map or {}, class_names
+        self.val_fraction, self.seed, self.batch_size, self.num_workers = val_fraction, seed, batch_size, num_workers
+        self.reader = TableReader(encoding, quoted)
+        self._rows: dict[str, list[Row]] = {}
+        self._examples: dict[str, list[Example]] = {}
+
+    def encoder(self, model: nn.Module) -> Encoder:
+        """What turns rows into the inputs of that model."""
+        raise NotImplementedError
+
+    def check(self, rows: Sequence[Row]) -> None:
+        """Raises if a row's content cannot be read."""
+
+    def ordered(self, examples: list[Example]) -> list[Example]:
+        """The order that is quickest to run in."""
+        return examples
+
+    def read(self, path: Path, labelled: bool) -> list[Row]:
+        columns = [self.content_column, *(self.label_columns if labelled else ())]
+        table = self.reader.read(path, columns + ([self.id_column] if self.id_column else []))
+        rows = []
+        for line, cells in table:
+            row_id = cells.pop() if self.id_column else f"{path.as_posix()}:{line}"
+            rows.append(Row(row_id, place(path, line), cells[0], tuple(cells[1:])))
+        empty = [(row, self.id_column if row.content else self.content_column) for row in rows if "" in row[:3]]
+        refuse([f"{row.where}: {column!r} is empty. Fill it in, or delete the row." for row, column in empty])
+        return rows
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        self.attach(self.trainer.lightning_module)
+        # Reading now stops a run on bad input before any work is done.
+        for split in {"fit": ["train", "val"], "validate": ["val"]}.get(stage, [stage]):
+            self.examples(split)
+        if stage == "fit" and self.sources["old_traffic"]:
+            self.examples("old_traffic")
+
+    def attach(self, module: nn.Module) -> None:
+        """Takes the preprocessing, task and class names from a module or model. A Trainer does this by itself."""
+        self.encode = self.encoder(getattr(module, "network", module))
+        self.module, self._examples = module, {}
+
+    def rows(self, split: str) -> list[Row]:
+        """A split's rows as its files hold them."""
+        if split not in self._rows:
+            if not self.sources[split]:
+                raise ExtendError(f"There is no {split} data. Set {split}= on the data module.")
+            rows: list[Row] = []
+            for path, label in self.sources[split]:
+                found = self.read(path, split in LABELLED and label is None)
+                rows += found if label is None else [row._replace(labels=(label,)) for row in found]
+            if repeated := [name for name, count in Counter(row.id for row in rows).items() if count > 1]:
+                raise ExtendError(f"{split}= holds {listing(repeated, 3)} twice. List a file once; keep ids unique.")
+            self.check(rows)
+            self._rows[split] = rows
+        return self._rows[split]
+
+    def examples(self, split: str) -> list[Example]:
+        """A split's rows with their targets, after corrections."""
+        if split in self._examples:
+            return self._examples[split]
+        if split not in LABELLED:
+            self._examples[split] = [(row, None) for row in self.rows(split)]
+        elif split == "test" or self.sources["val"]:
+            self._examples[split] = self.labelled(split)
+        else:
+            examples = self.labelled("train")
+            rows, targets = zip(*examples, strict=True)
+            held = held_out(rows, targets, self.task, self.val_fraction, self.seed)
+            for name, side in (("train", False), ("val", True)):
+                self._examples[name] = [example for example, out in zip(examples, held, strict=True) if out == side]
+        return self._examples[split]
+
+    def labelled(self, split: str) -> list[Example]:
+        """Every row in a split's files, corrected, with its target."""
+        corrections = read_corrections([path for path, _ in self.sources["corrections"]], TableReader())
+        rows = [corrected(row, corrections) for row in self.rows(split)]
+        if split == "train":
+            self._check_ids(corrections)
+        reader, examples, problems = Targets(self.task, self.label_columns, self.classes()), list[Example](), {}
+        for row in rows:
+            if row.labels not in problems:
+                try:
+                    examples.append((row, reader.read(row.labels, row.takes_ids)))
+                except ExtendError as error:
+                    problems[row.labels] = f"{row.where}: {error}"
+                    if len(problems) == 10:
+                        break
+        refuse(list(problems.values()))
+        return examples
+
+    @property
+    def task(self) -> str:
+        return getattr(self.module, "task", None) or "multiclass"
+
+    def _check_ids(self, corrections: dict[str, Any]) -> None:
+        train = {row.id for row in self.rows("train")}
+        if self.sources["val"] and (shared := train & {row.id for row in self.rows("val")}):
+            raise ExtendError(
+                f"{listing(sorted(shared), 3)} are in both train and val, so val is not held out. "
+                "Leave val out to have train split, or keep ids unique."
+            )
+        unknown = dict(corrections)
+        for split in LABELLED:
+            for row in self.rows(split) if unknown and self.sources[split] else ():
+                unknown.pop(str(inert(row.id)), None)
+        refuse([f"{c.where}: no row has the id {i!r}. Name the files as the audit did." for i, c in unknown.items()])
+
+    def classes(self) -> Classes:
+        """What the labels name: a new output's values, or else the old and the new classes."""
+        module: Any = self.module
+        new = list(getattr(module, "new_classes", None) or [])
+        if hasattr(module, "output_names"):
+            names = module.output_names or self.class_names or list(map(str, range(module.outputs)))
+        else:
+            names = getattr(module, "class_names", None) or self.class_names or class_names_of(module)
+            names = names or [*map(str, range(self._width())), *new]
+        return Classes(names, len(names) - len(new), self.label_map)
+
+    def _width(self) -> int:
+        """The number of scores of a model that does not name them."""
+        io = getattr(self.module, "io", None) or ModelIO()
+        model = io.get_model(getattr(self.module, "original", self.module))
+        first = self.encode(self.rows(next(split for split in LABELLED if self.sources[split]))[:1])
+        with evaluating(model):
+            return io.get_scores(io.get_inputs(first, model).map(lambda x: x.to(device_of(model))).run(model)).shape[-1]
+
+    def loader(self, examples: Any, shuffle: bool = False) -> DataLoader[Any]:
+        options: dict[str, Any] = {"batch_size": self.batch_size, "num_workers": self.num_workers}
+        return DataLoader(examples, shuffle=shuffle, collate_fn=partial(_collate, self.encode), **options)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self.loader(self.ordered(self.examples("train")), shuffle=True)
+
+    def val_dataloader(self) -> Any:
+        return self.loader(self.ordered(examples)) if (examples := self.examples("val")) else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self.loader(self.ordered(self.examples("test")))
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self.loader(self.examples("predict"))
+
+    def old_traffic_dataloader(self) -> DataLoader[Any] | None:
+        return self.loader(self.ordered(self.examples("old_traffic"))) if self.sources["old_traffic"] else None
+
+
+def _sources(sources: Any) -> list[tuple[Path, str | None]]:
+    """Each source's path, and its label if it has one for all its rows."""
+    found = []
+    for source in [sources] if isinstance(sources, str | Path | dict) else sources or []:
+        if isinstance(source, dict) and set(source) != {"path", "label"}:
+            raise ExtendError(f"A source has the keys {listing(source)}. Give a path, or {{path: ..., label: ...}}.")
+        path, label = (source["path"], source["label"]) if isinstance(source, dict) else (source, None)
+        found.append((Path(path).expanduser(), label))
+    return found
+
+
+def _collate(encode: Encoder, examples: Sequence[Example]) -> dict[str, Any]:
+    rows, targets = zip(*examples, strict=True)
+    labels = {} if targets[0] is None else {"labels": torch.tensor(targets)}
+    return {**encode(rows), **labels, "id": [row.id for row in rows]}

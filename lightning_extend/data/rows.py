@@ -1,0 +1,82 @@
+"""Examples as the files hold them: their corrections, and the validation split."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from ..errors import ExtendError
+from .labels import Target
+from .tables import TableReader, inert, place
+
+AUDIT_COLUMNS = ("id", "score", "label", "corrected_label", "content", "checksum")
+
+
+class Row(NamedTuple):
+    """One example. ``content`` is a text, or an image's path from ``root``; ``where`` names it in a message."""
+
+    id: str
+    where: str
+    content: str
+    labels: tuple[str, ...] = ()
+    root: Path | None = None
+    takes_ids: bool = True
+
+    @property
+    def checksum(self) -> str:
+        # The letter keeps a spreadsheet from reading it as a number.
+        return f"x{xxh3_64_intdigest(self.content.encode(errors='replace')) % 2**32:08x}"
+
+
+class Correction(NamedTuple):
+    where: str
+    label: str
+    checksum: str
+
+
+def refuse(problems: Sequence[str], limit: int = 10) -> None:
+    """Names many faults at once, so that fixing a file does not take a run for each."""
+    if problems:
+        more = [f"... and {len(problems) - limit} more."] if len(problems) > limit else []
+        raise ExtendError("\n".join([*problems[:limit], *more]))
+
+
+def read_corrections(paths: Iterable[Path], reader: TableReader) -> dict[str, Correction]:
+    """The filled rows of reviewed audit tables, by row id. A later table overrides an earlier one."""
+    return {
+        str(inert(row_id)): Correction(place(path, line), label, checksum)
+        for path in paths
+        for line, (row_id, label, checksum) in reader.read(path, ["id", "corrected_label"], ["checksum"])
+        if label
+    }
+
+
+def corrected(row: Row, corrections: dict[str, Correction]) -> Row:
+    correction = corrections.get(str(inert(row.id))) if corrections else None
+    if correction is None:
+        return row
+    if correction.checksum not in ("", row.checksum):
+        raise ExtendError(
+            f"{correction.where}: the row {row.id!r} is not the one that was audited, so its file has changed since. "
+            "Restore the file, or audit it again; with id_column=, corrections outlast such edits."
+        )
+    return row._replace(labels=(correction.label,), where=correction.where, takes_ids=True)
+
+
+def held_out(rows: Sequence[Row], targets: Sequence[Target], task: str, fraction: float, seed: int) -> list[bool]:
+    """Which rows to validate on: that fraction of each class, whatever their order. Repeats stay on one side."""
+    keys = [xxh3_64_intdigest(row.content.encode(errors="replace"), seed) for row in rows]
+    strata: dict[int, set[int]] = defaultdict(set)
+    for key, target in zip(keys, targets, strict=True):
+        strata[_stratum(target, task)].add(key)
+    chosen = {key for members in strata.values() for key in sorted(members)[: int(len(members) * fraction + 1e-9)]}
+    return [key in chosen for key in keys]
+
+
+def _stratum(target: Target, task: str) -> int:
+    if isinstance(target, int):
+        return target
+    # A row of several classes goes with its last, as new classes come last and are the scarce ones.
+    return -1 if task == "regression" else max((i for i, value in enumerate(target) if value == 1), default=-1)
