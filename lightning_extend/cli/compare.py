@@ -1,0 +1,70 @@
+"""The release gate."""
+
+import sys
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ..analysis.compare import compare as compare_models
+from ..analysis.limits import validate_limits
+from ..batches import ModelIO
+from ..data.files import FileData
+from ..errors import ExtendError
+from ..model.native import class_names_of
+from ..reporting.result import printable
+from ..reporting.terminal import show
+from .job import Job, best_device
+
+
+def compare(
+    job: Job,
+    old: nn.Module | None = None,
+    new: nn.Module | None = None,
+    limits: dict[str, float | dict[Any, float]] | None = None,
+    split: Literal["test", "val"] = "test",
+) -> int:
+    """Compares two models on one test set, writes compare.json, and exits with 1 past a limit.
+
+    Args:
+        old: The model in service; by default the config's base.
+        new: The candidate; by default the config's base with its saved extension.
+        limits: For example --limits.max_drift 0 --limits.min_new_recall 0.8. A limit on an untested class fails.
+        split: The data to compare on.
+    """
+    validate_limits(limits or {})
+    (job.output / "compare.json").unlink(missing_ok=True)  # an earlier pass must not stand for a run that broke
+    old = job.untrained().original if old is None else old
+    if new is None:
+        module = job.trained()
+        new, loader = module.export(), job.loader(split, module)
+    else:
+        loader = job.loader(split, new)
+    data = job.datamodule
+    if isinstance(data, FileData):
+        _check_same_inputs(data, old, split)
+    task = "multilabel" if getattr(job.module, "task", None) == "multilabel" else "multiclass"
+    io = getattr(job.module, "io", ModelIO())
+    if hasattr(job.module, "output_names"):  # the labels are the new output's, and say nothing of the old classes
+        loader = (io.get_inputs(batch, new) for batch in loader)
+    names = class_names_of(new) or getattr(data, "class_names", None)
+    result = compare_models(old.to(best_device()), new.to(best_device()), loader, class_names=names, task=task, io=io)
+    show(result)
+    failures = result.failures(**limits or {})
+    job.write_json("compare.json", result.to_dict() | {"limits": limits or {}, "failures": failures})
+    for failure in failures:
+        print(f"FAILED: {printable(failure)}", file=sys.stderr)
+    if limits and not failures:
+        print("Passed every limit.")
+    return 1 if failures else 0
+
+
+def _check_same_inputs(data: FileData, old: nn.Module, split: str) -> None:
+    rows = [row for row, _ in data.examples(split)[:16]]
+    if rows:
+        ours, theirs = data.encode(rows), data.encoder(old)(rows)
+        if not all(key in ours and torch.equal(ours[key], x) for key, x in theirs.items()):
+            raise ExtendError(
+                "The two models prepare their inputs differently, so one batch cannot serve both. Set the data's "
+                "tokenizer or image_size if they should be alike, or else wrap them and use lx.compare."
+            )

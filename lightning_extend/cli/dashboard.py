@@ -1,0 +1,5 @@
+"""The W&B workspace."""
+
+from ..reporting.dashboard import dashboard
+
+__all__ = ["dashboard"]

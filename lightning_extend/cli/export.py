@@ -1,0 +1,158 @@
+"""Models to ship, which load without this package."""
+
+import json
+import logging
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ..batches import Inputs, ModelIO, tensors_in
+from ..data.preprocessing import load_processor
+from ..data.text_table import TextTable
+from ..errors import ExtendError
+from ..model.native import class_names_of
+from ..modules.extender import Extender
+from .job import NATIVE, Job
+
+Runner = Callable[[Inputs], list[Tensor]]
+
+
+def export(job: Job, format: Literal["native", "program", "onnx"] = "native") -> None:
+    """Writes the trained model to a subfolder of the job's folder.
+
+    Args:
+        format: native is the base library's own model, with a wider classifier. program is a torch.export program.
+            program and onnx take any extension, and are traced and then checked on the validation data.
+    """
+    module = job.trained().cpu()
+    with _replacing(job.output / format) as folder:
+        model = module.export(native=format == NATIVE)
+        if format == NATIVE:
+            _save_native(model, folder)
+        else:
+            _save_graph(model, module.io, _examples(job, module), folder, onnx=format == "onnx")
+        _save_preprocessing(job, module.network, folder)
+        labels = {"classes": class_names_of(model), "outputs": getattr(module, "output_names", None)}
+        (folder / "labels.json").write_text(json.dumps({key: x for key, x in labels.items() if x}, indent=2) + "\n")
+    print(f"Wrote {job.output / format}")
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """A folder that takes the place of the earlier export only once it is whole."""
+    if folder.exists() and not (folder / "labels.json").is_file():
+        raise ExtendError(f"{str(folder)!r} exists and is not an earlier export. Move it, or set another output.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+        fresh = Path(scratch, "new")
+        fresh.mkdir()
+        yield fresh
+        if folder.exists():
+            shutil.move(folder, Path(scratch, "old"))
+        fresh.rename(folder)
+
+
+def _save_native(model: Any, folder: Path) -> None:
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(folder)
+    elif hasattr(model, "pretrained_cfg"):
+        from timm.models._hub import save_for_hf
+
+        save_for_hf(model, str(folder), {"label_names": class_names_of(model)}, safe_serialization=True)
+    else:
+        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+
+
+def _save_preprocessing(job: Job, base: nn.Module, folder: Path) -> None:
+    if isinstance(job.datamodule, TextTable):
+        job.datamodule.tokenizer_for(base).save_pretrained(folder)
+    elif getattr(job.datamodule, "transform", None):
+        print("The config sets its own image preprocessing, which an export cannot hold. Apply the same when serving.")
+    elif source := getattr(base, "name_or_path", None):
+        load_processor(source).save_pretrained(folder)
+
+
+def _examples(job: Job, module: Extender) -> list[Inputs]:
+    """A batch to trace, then others to check on: a single example, and the next batches."""
+    batches = [module.io.get_inputs(batch, module.network) for batch in islice(job.loader("val", module), 3)]
+    if not batches:
+        raise ExtendError("Tracing needs an example. Give the config validation data.")
+    # Tracing takes a size of 1 for a constant.
+    return [batches[0].rows([0, -1]), batches[-1].rows([-1]), *batches]
+
+
+class _Scores(nn.Module):
+    """Gives plain tensors: the logits, or a dict of them and each added output."""
+
+    def __init__(self, model: nn.Module, io: ModelIO) -> None:
+        super().__init__()
+        self.model, self.io = model, io
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | dict[str, Tensor]:
+        output = self.model(*args, **kwargs)
+        if not (isinstance(output, dict) and "old" in output):
+            return self.io.get_scores(output)
+        return {"logits": self.io.get_scores(output)} | {name: x for name, x in output.items() if name != "old"}
+
+
+@torch.no_grad()
+def _save_graph(model: nn.Module, io: ModelIO, examples: list[Inputs], folder: Path, onnx: bool) -> None:
+    first, scores = examples[0], _Scores(model, io).eval()
+    names = [f"input{i or ''}" for i in range(len(first.args))] + list(first.kwargs)
+    outputs = [name or "logits" for name in tensors_in(first.run(scores))]
+    shapes = torch.export.ShapesCollection()
+    for x in first.tensors:  # the batch, and a text's length, may vary
+        shapes[x] = dict.fromkeys(range(1 if x.is_floating_point() else x.ndim), torch.export.Dim.AUTO)
+    with _quiet():
+        program = torch.export.export(scores, first.args, first.kwargs, dynamic_shapes=shapes)
+        program.example_inputs = None  # they are the user's data
+        run = _as_onnx(program, folder, names, outputs) if onnx else _as_program(program, folder)
+    change = 0.0
+    for example in examples:
+        for found, expected in zip(run(example), tensors_in(example.run(scores)).values(), strict=True):
+            if not torch.allclose(found, expected, rtol=1e-2, atol=1e-2):
+                raise ExtendError("The traced model gives other scores than the model does. Use --format native.")
+            change = max(change, float((found - expected).abs().max()))
+    print(f"Inputs: {', '.join(names)}. Outputs: {', '.join(outputs)}.")
+    print(f"Loaded again and run on {len(examples)} batches, its scores differ by at most {change:.2g}.")
+
+
+def _as_program(program: Any, folder: Path) -> Runner:
+    torch.export.save(program, folder / "model.pt2")
+    loaded = torch.export.load(folder / "model.pt2").module()
+    return lambda example: list(tensors_in(example.run(loaded)).values())
+
+
+def _as_onnx(program: Any, folder: Path, inputs: list[str], outputs: list[str]) -> Runner:
+    import onnxruntime
+
+    path = folder / "model.onnx"
+    torch.onnx.export(program, f=path, input_names=inputs, output_names=outputs, verbose=False)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(example: Inputs) -> list[Tensor]:
+        given = dict(zip(inputs, example.tensors, strict=True))
+        feed = {each.name: given[each.name].numpy() for each in session.get_inputs()}
+        return [torch.from_numpy(array) for array in session.run(None, feed)]
+
+    return run
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals. What they wrote is checked by running it."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,104 @@
+"""One YAML file describes a job, and every command reads that same file."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ..data.files import FileData
+from ..errors import ExtendError
+from ..modules.extender import Extender, load
+
+EXTENSION, NATIVE = "extension", "native"
+TRAINING_ONLY = ("trainer", "optimizer", "lr_scheduler", "grow", "seed_everything", "weights_only")
+
+
+@dataclass
+class Job:
+    """The model, data and output folder of a config."""
+
+    module: LightningModule | None
+    datamodule: LightningDataModule | None
+    output: Path
+    ckpt_path: str | None = None
+
+    def untrained(self) -> Extender:
+        if not isinstance(self.module, Extender):
+            raise ExtendError("This needs a config whose model is AddClasses, AddOutput or AddLayer. Give --config.")
+        return self.module
+
+    def trained(self) -> Extender:
+        """The config's base with the checkpoint, or else with the extension that fit saved."""
+        module, path = self.untrained(), Path(self.ckpt_path or self.output / EXTENSION)
+        if not path.exists():
+            raise ExtendError(
+                f"Nothing is saved at {str(path)!r}. Run fit with this config first, or give --ckpt_path."
+            )
+        return load(path, module.original, io=module.io)
+
+    def loader(self, split: str, module: nn.Module) -> Any:
+        """A split's loader, with the preprocessing and class ids of that module."""
+        data = self.datamodule
+        if data is None:
+            raise ExtendError("This needs data. Give a config with a data section.")
+        if isinstance(data, FileData):
+            data.attach(module)
+        else:
+            data.prepare_data()
+            data.setup({"train": "fit", "val": "validate"}.get(split, split))
+        return getattr(data, f"{split}_dataloader")()
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.output.mkdir(parents=True, exist_ok=True)
+        (self.output / name).write_text(json.dumps(content, indent=2) + "\n")
+        print(f"Wrote {self.output / name}")
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def add_output_argument(parser: LightningArgumentParser) -> None:
+    parser.add_argument("--output", type=str | None, help="The job's folder; by default runs/<name of the config>.")
+
+
+def output_folder(config: Namespace, files: list[Any] | None) -> Path:
+    output = Path(config.output or Path("runs", Path(str(files[0])).stem if files and files[0] else "")).expanduser()
+    replaced = {(output / name).resolve() for name in (EXTENSION, NATIVE)}
+    for value in tree_leaves(config.model.as_dict() if config.model else {}):
+        if isinstance(value, str) and Path(value).resolve() in replaced:
+            raise ExtendError(f"The base is built on {value!r}, which this job would replace. Set another output.")
+    return output
+
+
+def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
+    """Calls a function with the command line's options, and with the config's job if it takes one."""
+    parser = LightningArgumentParser(
+        prog=f"lightning-extend {tool.__name__}", description=inspect.cleandoc(tool.__doc__ or "").partition("\n")[0]
+    )
+    parser.add_argument("-c", "--config", action="config", help="A YAML file; later ones override earlier ones.")
+    parser.add_function_arguments(tool, skip={"job"}, as_group=False)
+    takes = inspect.signature(tool).parameters
+    if "job" in takes:
+        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+        parser.add_argument(
+            "--ckpt_path", type=str | None, help="A checkpoint or extension, in place of the job's own."
+        )
+        add_output_argument(parser)
+        for name in TRAINING_ONLY:
+            parser.add_argument(f"--{name}", type=dict | int | bool | None, help="==SUPPRESS==")
+    config = parser.parse_args(args)
+    output = output_folder(config, config.config) if "job" in takes else Path()
+    built = parser.instantiate_classes(config)
+    built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"))
+    return tool(**{name: built.get(name) for name in takes}) or 0

@@ -1,0 +1,156 @@
+"""fit, validate, test and predict: Lightning's own command line, for our modules and anybody's."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import (
+    LightningArgumentParser,
+    LightningCLI,
+    LRSchedulerCallable,
+    OptimizerCallable,
+    SaveConfigCallback,
+)
+from lightning.pytorch.loggers import CSVLogger
+
+from ..data.files import FileData
+from ..errors import ExtendError
+from ..modules.extender import Extender
+from ..modules.grow import MAX_EPOCHS, grow
+from .job import EXTENSION, Job, add_output_argument, output_folder
+from .predictions import PredictionWriter
+
+
+@dataclass
+class Grow:
+    """The options of ``lx.grow``.
+
+    Args:
+        steps: The most layers to add.
+        patience: A step's training stops after this many validations without a lower loss.
+    """
+
+    steps: int = 3
+    patience: int = 3
+
+
+class SaveConfig(SaveConfigCallback):
+    """Keeps the full config in the output folder, under a name that is not the user's own file."""
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        output = Path(self.config.output)
+        output.mkdir(parents=True, exist_ok=True)
+        name = f"{getattr(stage, 'value', stage)}.config.yaml"
+        self.parser.save(self.config, output / name, skip_none=False, overwrite=True, multifile=False)
+
+
+class ExtendCLI(LightningCLI):
+    """A LightningCLI that keeps a job's files in one folder: the extension, predictions, logs and config."""
+
+    def __init__(self, args: list[str]) -> None:
+        self.args = args
+        with _command_line(args):
+            super().__init__(
+                save_config_callback=SaveConfig,
+                save_config_kwargs={"save_to_log_dir": False},
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+                parser_kwargs={"prog": "lightning-extend"},
+            )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        known = super().subcommands()
+        # Each one's parser is slow to build.
+        return {name: known[name] for name in self.args[:1] if name in known} or known
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add_output_argument(parser)
+        parser.add_argument("--grow", type=Grow | None, help="Makes fit add an AddLayer's layers one step at a time.")
+        parser.add_argument("--optimizer", type=OptimizerCallable | None, help="For a module of your own.")
+        parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="For a module of your own.")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would build the classes that a checkpoint names, in place of the config's."""
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[self.subcommand]
+        self.output = output_folder(config, config.config or self.config.config)
+        config.output = str(self.output)
+        config.trainer.default_root_dir = config.trainer.default_root_dir or config.output
+        config.weights_only = config.weights_only is not False  # Lightning would unpickle anything from a URL
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config = self.config[self.subcommand].trainer
+        if config.logger in (None, True) and not config.barebones:
+            kwargs["logger"] = CSVLogger(config.default_root_dir)
+        return super().instantiate_trainer(**kwargs)
+
+    def after_instantiate_classes(self) -> None:
+        config = self.config_init[self.subcommand]
+        ours = isinstance(self.model, Extender)
+        if config.optimizer or config.lr_scheduler:
+            if ours or not config.optimizer:
+                raise ExtendError(
+                    "A top-level optimizer or lr_scheduler would not train the extension. "
+                    "Move it under model.init_args, with solver: gradient."
+                    if ours
+                    else "A top-level lr_scheduler needs a top-level optimizer. Add one."
+                )
+            self.model.configure_optimizers = MethodType(self._optimizers, self.model)
+        if ours and self.subcommand != "fit" and config.ckpt_path is None:
+            self.model = Job(self.model, self.datamodule, self.output).trained()
+        if self.subcommand != "fit":  # which writes no checkpoint
+            warnings.filterwarnings("ignore", "The dirpath has changed")
+        if isinstance(self.datamodule, FileData) and not self.datamodule.num_workers:
+            warnings.filterwarnings("ignore", ".*does not have many workers")
+
+    def _optimizers(self, module: LightningModule) -> Any:
+        # Built when the Trainer asks, so that it holds parameters that a callback or configure_model added.
+        config = self.config_init[self.subcommand]
+        optimizer = config.optimizer(module.parameters())
+        return self.configure_optimizers(module, optimizer, config.lr_scheduler and config.lr_scheduler(optimizer))
+
+    def fit(self, **kwargs: Any) -> None:
+        options = self.config_init.fit.grow
+        if options is None:
+            self.trainer.fit(**kwargs)
+            return
+        if kwargs["ckpt_path"] is not None:
+            raise ExtendError("Growth cannot resume from a checkpoint. Drop --ckpt_path.")
+        job, module = Job(self.model, self.datamodule, self.output), self.model
+        train, val = job.loader("train", module), job.loader("val", module)
+        grow(module, train, val, steps=options.steps, patience=options.patience, trainer=self._step_trainer)
+
+    def _step_trainer(self) -> Trainer:
+        """A Trainer with new callbacks, and the run's loggers."""
+        config = self.config.fit.trainer.clone()
+        config.logger = False
+        options = vars(self._parser("fit").instantiate_classes(Namespace(trainer=config)).trainer)
+        options |= {"logger": self.trainer.loggers or False, "max_epochs": config.max_epochs or MAX_EPOCHS}
+        return self._instantiate_trainer(options | {"enable_checkpointing": bool(config.enable_checkpointing)}, [])
+
+    def after_fit(self) -> None:
+        if isinstance(self.model, Extender) and not self.trainer.fast_dev_run and self.trainer.is_global_zero:
+            self.model.save(self.output / EXTENSION)
+            print(f"Saved the extension to {self.output / EXTENSION}")
+
+    def predict(self, **kwargs: Any) -> None:
+        self.trainer.callbacks.append(PredictionWriter(self.output))
+        self.trainer.predict(**kwargs | {"return_predictions": False})
+
+
+@contextmanager
+def _command_line(args: list[str]) -> Iterator[None]:
+    """Lightning reads its arguments from sys.argv, and so do the processes that DDP starts."""
+    before, sys.argv = sys.argv, [sys.argv[0], *args]
+    try:
+        yield
+    finally:
+        sys.argv = before
