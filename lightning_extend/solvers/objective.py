@@ -43,6 +43,7 @@ class Objective:
         free: (classes,). The rows that may change.
         tied: (classes,). Rows whose changes sum to zero.
         held: (folds, 1, examples). The examples that each fold holds out, or None to train on all.
+        bias: Whether the biases may change.
     """
 
     rows: Rows
@@ -53,12 +54,16 @@ class Objective:
     free: Tensor
     tied: Tensor
     held: Tensor | None = None
+    bias: bool = True
 
     def project(self, change: Tensor) -> Tensor:
         """The nearest change that is allowed."""
         tied = self.tied.to(change.dtype)
         mean = (tied / tied.sum().clamp(min=1)) @ change
-        return torch.addcmul(change, tied[:, None], mean[..., None, :], value=-1).mul_(self.free[:, None])
+        change = torch.addcmul(change, tied[:, None], mean[..., None, :], value=-1).mul_(self.free[:, None])
+        if not self.bias:
+            change[..., -1] = 0
+        return change
 
     def logits(self, at: Tensor) -> list[Tensor] | None:
         """The logits of each chunk, if they are few enough to keep."""

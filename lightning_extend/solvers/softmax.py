@@ -23,6 +23,7 @@ def fit_softmax(
     anchor: Tensor | nn.Linear | None = None,
     folds: Tensor | None = None,
     distributed: bool = False,
+    bias: bool = True,
     tol: float = 1e-9,
 ) -> nn.Linear:
     """The ``nn.Linear`` that minimises mean cross-entropy + ``l2``/2 x squared weights.
@@ -38,6 +39,7 @@ def fit_softmax(
             no examples keeps its row and bias, and the other anchored rows keep their mean, so it is not outgrown.
         folds: An integer key for each example. Equal keys share a fold. Default: a hash of the features.
         distributed: Each rank passes its own examples, perhaps none, and all get the same layer.
+        bias: False holds the bias at zero.
         tol: Stop when the objective is within about this share of its minimum.
     """
     with solving(features, l2):
@@ -72,13 +74,14 @@ def fit_softmax(
 
         start = prior.new_zeros(classes - first, rows.width + 1) if start is None else start
         anchored, free = start.any(1), prior[1:] > 0
-        bias = prior[1:].clamp(min=NEVER).log()
+        guess = prior[1:].clamp(min=NEVER).log()
         if fixed is not None:
-            bias += rows.sum(share[0] @ fixed) - (prior[0].log() if prior[0] else 0)
-        start[:, -1] = start[:, -1].where(anchored, bias)
+            guess += rows.sum(share[0] @ fixed) - (prior[0].log() if prior[0] else 0)
+        start[:, -1] = start[:, -1].where(anchored, guess) * bias
         # A softmax ignores what all rows share, unless some stay put: then the others must not leave them behind.
         tied = free & anchored if (anchored & ~free).any() else free & (fixed is None)
-        return _solve(Objective(rows, labels[None], share, fixed, start[None], free, tied), l2, folds, labels + 1, tol)
+        objective = Objective(rows, labels[None], share, fixed, start[None], free, tied, bias=bias)
+        return _solve(objective, l2, folds, labels + 1, tol)
 
 
 def fit_logistic(
@@ -89,6 +92,7 @@ def fit_logistic(
     weight: Tensor | None = None,
     folds: Tensor | None = None,
     distributed: bool = False,
+    bias: bool = True,
     tol: float = 1e-9,
 ) -> nn.Linear:
     """The layer that minimises, for each target, mean binary cross-entropy + ``l2``/2 x squared weights.
@@ -105,10 +109,11 @@ def fit_logistic(
         share = _shares(rows, weight, columns.known)
         positive, negative = (rows.sum((share * side).sum(1)).clamp(min=NEVER) for side in (y, 1 - y))
         start = y.new_zeros(len(y), 1, rows.width + 1)
-        start[:, 0, -1] = (positive / negative).log()
+        start[:, 0, -1] = (positive / negative).log() * bias
         # A sigmoid is a softmax against a fixed logit of zero.
         free = torch.ones(1, dtype=torch.bool, device=rows.device)
-        objective = Objective(rows, y.long().contiguous() - 1, share, y.new_zeros(len(rows)), start, free, ~free)
+        labels, zero = y.long().contiguous() - 1, y.new_zeros(len(rows))
+        objective = Objective(rows, labels, share, zero, start, free, ~free, bias=bias)
         rarest = (y / positive[:, None]).max(0)
         return _solve(objective, l2, folds, (rarest.indices + 1) * (rarest.values > 0), tol)
 
