@@ -18,35 +18,40 @@ from ..graph.spool import Table
 from ..graph.taps import INPUT, first_tensor, tapped
 from .calling import Call, steps
 
-ROWS = 8  # enough rows of noise that no match is by chance
+ROWS = 16  # enough rows of noise that no match is by chance
 SQUASHES = (torch.sigmoid, lambda x: x.softmax(-1), lambda x: x.log_softmax(-1))
 Weights = tuple[Tensor, Tensor]
 
 
 @dataclass
 class Block:
-    """Some columns of the scores: a layer's output, plus a constant."""
+    """Some columns of the scores: a layer's output, times ``scale``, plus ``offset``. Its weights include both."""
 
     name: str
     layer: Any
     columns: slice
+    scale: Tensor
     offset: Tensor
 
-    def weights(self) -> Weights:
-        bias = 0 if self.layer.bias is None else self.layer.bias.detach().float().cpu()
-        return self.layer.weight.detach().flatten(1).float().cpu(), self.offset + bias
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [p for p in (self.layer.weight, self.layer.bias) if p is not None]
+
+    def weights(self, own: list[Tensor] | None = None) -> Weights:
+        weight, *bias = (x.detach().float().cpu() for x in own or self.parameters)
+        return weight.flatten(1) * self.scale[:, None], self.offset + self.scale * sum(bias)
+
+    def own(self, weight: Tensor, bias: Tensor) -> list[Tensor]:
+        """The nearest values that the layer's parameters can hold."""
+        values = (weight.cpu() / self.scale[:, None], (bias.cpu() - self.offset) / self.scale)
+        return [x.detach().reshape(p.shape).to(p) for p, x in zip(self.parameters, values, strict=False)]
 
     def rounded(self, weight: Tensor, bias: Tensor) -> Weights:
-        """The nearest weights that the layer can hold."""
-        weight, bias = (x.detach().cpu() for x in (weight, bias))
-        own = 0 if self.layer.bias is None else (bias - self.offset).to(self.layer.bias.dtype)
-        return weight.to(self.layer.weight.dtype).float(), (self.offset + own).float()
+        return self.weights(self.own(weight, bias))
 
-    @torch.no_grad()
     def set(self, weight: Tensor, bias: Tensor) -> None:
-        self.layer.weight.copy_(weight.view_as(self.layer.weight))
-        if self.layer.bias is not None:
-            self.layer.bias.copy_(bias - self.offset)
+        for parameter, value in zip(self.parameters, self.own(weight, bias), strict=True):
+            parameter.detach().copy_(value)
 
 
 @dataclass
@@ -140,8 +145,9 @@ class FinalLayers:
                 real, x = _rows(output, layer)[:ROWS].float(), _rows(x, layer)[:ROWS]
                 mine = F.linear(x.to(layer.weight), layer.weight.flatten(1), layer.bias).float()
                 plain = (mine - real).norm() <= 0.05 * real.norm()  # a subclass may normalise, or add an adapter
-                output = torch.randn(output.shape, generator=generator).to(output)
-                seen.setdefault(name, []).append(_rows(output, layer)[:ROWS].clone() if plain else None)
+                first = output[: math.ceil(ROWS * len(layer.weight) / max(1, output[:1].numel()))]
+                first.copy_(4 * torch.randn(first.shape, generator=generator))
+                seen.setdefault(name, []).append(_rows(first, layer)[:ROWS].clone() if plain else None)
             if name == self.layer:
                 outputs.append(output)
             return output
@@ -154,17 +160,22 @@ class FinalLayers:
         return self.call.io.get_scores(output) if self.path is None else tensors_in(output)[self.path]
 
     def _locate(self, name: str, noise: Tensor, scores: Tensor) -> Block | None:
-        width, tolerance = noise.shape[1], max(1e-3, 16 * torch.finfo(noise.dtype).eps)
-        if len(noise) != len(scores) or width > scores.shape[1]:
+        if len(noise) != len(scores) or noise.shape[1] > scores.shape[1] or not scores.is_floating_point():
             return None
-        noise, scores = noise.float().cpu(), scores.float().cpu()
-        if width == scores.shape[1] and any((f(noise) - scores).abs().max() < tolerance for f in SQUASHES):
-            return Block(name, self._layers[name], slice(0, width), torch.zeros(width))
-        for start in range(scores.shape[1] - width + 1):
-            offset = scores[:, start : start + width] - noise
-            if (offset - offset.mean(0)).abs().max() < tolerance:
-                return Block(name, self._layers[name], slice(start, start + width), offset.mean(0))
-        return None
+        width, rounding = noise.shape[1], max(1e-5, *(2 * torch.finfo(x.dtype).eps for x in (noise, scores)))
+        noise, scores = noise.double().cpu(), scores.double().cpu()
+        for squash in SQUASHES if width == scores.shape[1] else ():
+            if (squash(noise) - scores).abs().max() <= rounding * scores.abs().max() and scores.std(0).any():
+                scores = noise
+        x, y = noise - noise.mean(0), scores - scores.mean(0)
+        start = int((x[:, 0] @ F.normalize(y, dim=0))[: y.shape[1] - width + 1].abs().argmax())
+        columns = slice(start, start + width)
+        scale = (x * y[:, columns]).sum(0) / x.square().sum(0)
+        tolerance = rounding * scores[:, columns].abs().max()
+        if not (y[:, columns] - scale * x).abs().max() <= tolerance < scale.abs().min():
+            return None
+        offset = (scores[:, columns] - scale * noise).mean(0)
+        return Block(name, self._layers[name], columns, scale.float(), offset.float())
 
     def read(self, batches: Iterable[Any]) -> Features:
         """One inference pass."""

@@ -212,7 +212,7 @@ def _fit_labels(final: FinalLayers, seen: Features, l2: float | None, distribute
 
 
 def _options(block: Block, distributed: bool) -> dict[str, Any]:
-    return {"distributed": distributed} | ({"bias": False} if block.layer.bias is None else {})
+    return {"distributed": distributed, "bias": block.layer.bias is not None}
 
 
 def _near(features: Tensor, block: Block) -> Tensor:

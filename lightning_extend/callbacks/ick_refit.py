@@ -157,7 +157,7 @@ class ICKRefit(ResultCallback):
             )
         if found.accepted:  # momentum and moments belong to the weights that are gone
             for optimizer in trainer.optimizers:
-                for parameter in (p for block in self._final.blocks for p in block.layer.parameters()):
+                for parameter in (p for block in self._final.blocks for p in block.parameters):
                     optimizer.state.pop(parameter, None)
         self._due = False
         found = found._replace(epoch=trainer.current_epoch, step=trainer.global_step)
