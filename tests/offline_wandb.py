@@ -47,7 +47,7 @@ def logger(folder="."):
 
     wandb.finish()  # a run that a failed test left open would be reused
     settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True, console="off")
-    return WandbLogger(project="tests", save_dir=str(folder), offline=True, settings=settings)
+    return WandbLogger(project="tests", save_dir=Path(folder).resolve(), offline=True, settings=settings)
 
 
 def read(source="."):

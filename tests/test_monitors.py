@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_extend as lx
+from lightning_extend.cli import main
 from tests import offline_wandb, tiny
 from tests.users import Bypassing, Plain, TwoHeads, counted, logged, overlapping, widened
 
@@ -361,3 +362,24 @@ def test_the_pytorch_lightning_namespace(base):
     trainer.fit(module, tiny.loader(*TRAIN), tiny.loader(*VAL))
     expected = counted(tiny.run(base, VAL[0]), tiny.run(module.net.eval(), VAL[0]), VAL[1])
     assert trainer.callback_metrics["drift/max"] == pytest.approx(expected["drift/max"], rel=1e-3)
+
+
+class WithData(Plain):
+    def __init__(self):
+        super().__init__(tiny.mlp(4))
+
+    def train_dataloader(self):
+        return tiny.loader(*TRAIN)
+
+    def val_dataloader(self):
+        x, y = VAL
+        return {"old": tiny.loader(x[y < 3], y[y < 3]), "new": tiny.loader(x[y == 3], y[y == 3])}
+
+
+def test_the_yaml_example():
+    example = Path(__file__).parents[1] / "examples/monitors.yaml"
+    options = ["--model", f"{__name__}.WithData", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
+    assert main(["fit", *options, "--output=out", "--config", str(example)]) == 0
+    keys = next(Path("out").rglob("metrics.csv")).read_text().splitlines()[0].split(",")
+    assert {"cannibalisation/class/dog", "drift/old/class/bird", "forgetting/combined_error"} <= set(keys)
+    assert "fox" in Path("report.html").read_text()

@@ -56,7 +56,7 @@ class CannibalisationResult(Result):
             flips = sum(self.per_class["negative_flips"].values())
             sentences.append(f"Right before and wrong now: {flips:,} ({self.negative_flip_rate:.2%}).")
         if self.untested:
-            names = listing((name[:40] for name in self.untested), 3)
+            names = listing((shorten(name, 40) for name in self.untested), 3)
             sentences.append(
                 f"Untested, with no examples: {len(self.untested):,} of {len(self.names):,} classes ({names})."
             )

@@ -58,7 +58,8 @@ class DriftResult(Result):
                 scalars |= {f"{prefix}class/{label}": mean for label, mean in means}
         return scalars
 
-    def _rows(self) -> list[tuple[str, str, float, float]]:
+    def _rows(self) -> list[tuple[Any, ...]]:
+        """Part, class, largest and mean change; the largest first."""
         rows = [
             (name, *row)
             for name, part in self.parts.items()
@@ -78,12 +79,12 @@ class DriftResult(Result):
         if not 0 < self.max < math.inf:
             return
         shown, axes = rows[:15], figure.subplots()
-        figure.set_figheight(1.4 + 0.22 * len(shown))
+        figure.set_figheight(1.6 + 0.22 * len(shown))
         axes.barh(range(len(shown)), [row[2] for row in shown], color="#9ecae1", label="largest")
         axes.barh(range(len(shown)), [row[3] for row in shown], color="#08519c", label="mean")
         axes.set_yticks(range(len(shown)), [": ".join(map(shorten, filter(None, row[:2]))) for row in shown])
         axes.invert_yaxis()
         axes.margins(y=0.01)
-        title = f"The {len(shown)} of {len(rows):,} old scores that moved most" if rows[15:] else "The old scores"
+        title = f"The {len(shown)} that moved most, of {len(rows):,}" if rows[15:] else "Change of each old score"
         axes.set(xlabel="absolute change", title=title)
-        figure.legend(loc="outside right upper", frameon=False)
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)

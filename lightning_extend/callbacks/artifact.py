@@ -25,7 +25,7 @@ class ExtensionArtifact(AnyCallback):
                 "ExtensionArtifact logs the extension of AddClasses, AddOutput or AddLayer. "
                 "For another module, use WandbLogger(log_model=True)."
             )
-        if stage == "fit" and not trainer.fast_dev_run and not any(map(is_wandb, trainer.loggers)):
+        if stage == "fit" and not trainer.fast_dev_run and not any(map(is_wandb, trainer.loggers)):  # type: ignore[attr-defined]
             raise ExtendError("ExtensionArtifact needs a WandbLogger. Give the Trainer one as logger=.")
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:

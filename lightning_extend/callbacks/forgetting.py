@@ -12,6 +12,7 @@ from ..metrics import ErrorRate
 from ..metrics.scores import without_padding
 from ..model.extended import ExtendedModel
 from ..modules.loaders import val_loaders
+from ..modules.settings import refuse_sharding
 from .monitor import Monitor, Seen
 from .watch import SCORES, Outputs, has_several_heads
 
@@ -36,6 +37,7 @@ class Forgetting(Monitor):
         self._history: list[Errors] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_sharding(trainer)
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is restored after this
             self._history = []
 
@@ -63,12 +65,11 @@ class Forgetting(Monitor):
         return not _added_output(pl_module)  # its step returns the old scores only
 
     def update(self, loader: str, seen: Seen, pl_module: LightningModule) -> None:
-        if loader in TASKS and seen.target is not None:
-            scores = seen.new[NEW_HEAD if loader == "new" and NEW_HEAD in seen.new else SCORES]
-            metric = self._metrics.get(loader)
-            if metric is None:
-                metric = self._metrics[loader] = ErrorRate(sync_on_compute=False)
-            metric.update(scores, without_padding(seen.target, scores, seen.mask))
+        scores = seen.new[NEW_HEAD if loader == "new" and NEW_HEAD in seen.new else SCORES]
+        if loader in TASKS and (target := without_padding(seen.target, scores, seen.mask)) is not None:
+            if loader not in self._metrics:
+                self._metrics[loader] = ErrorRate(sync_on_compute=False)
+            self._metrics[loader].update(scores, target)
 
     def conclude(self, found: dict[Any, Any], trainer: Trainer, pl_module: LightningModule) -> ForgettingResult:
         if not self._uses_own_loader(trainer) and trainer.state.fn != "fit":

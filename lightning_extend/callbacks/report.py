@@ -43,7 +43,11 @@ class Report(AnyCallback):
             if isinstance(exception, ExtendError)
             else type(exception).__name__
         )
-        self._write(trainer, pl_module, [("fail", "The run did not finish", f"{cause} (the findings are from before)")])
+        self._write(
+            trainer,
+            pl_module,
+            [("fail", "The run did not finish", f"Any findings below are from before it stopped. {cause}")],
+        )
 
     def _write(self, trainer: Trainer, pl_module: LightningModule, notes: list[tuple[Status, str, str]]) -> None:
         from ..reporting.page import page

@@ -1,6 +1,6 @@
 """A W&B workspace for everything that the callbacks log."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
@@ -54,10 +54,10 @@ def build_dashboard(entity: str, project: str) -> "Workspace":
     import wandb_workspaces.reports.v2 as wr
     import wandb_workspaces.workspaces as ws
 
-    def panels(section: _Section) -> list[object]:
-        found: list[object] = []
+    def panels(section: _Section) -> list[Any]:
+        found: list[Any] = []
         for title, keys in section.lines.items():
-            lines = {"metric_regex": keys} if isinstance(keys, str) else {"y": keys}
+            lines: dict[str, Any] = {"metric_regex": keys} if isinstance(keys, str) else {"y": keys}
             found.append(wr.LinePlot(title=title, x=STEP, **lines))
         for key in section.results:
             found.append(wr.MediaBrowser(media_keys=[f"charts/{key}"], num_columns=1))

@@ -38,7 +38,7 @@ def as_text(result: Result) -> str:
 def progress(iterable: Iterable[T], description: str) -> Iterator[T]:
     """The items, with a bar in rank zero's terminal once the pass has taken two seconds."""
     total = operator.length_hint(iterable) or None
-    disable = True if rank_zero_only.rank else None  # None: only in a terminal
+    disable = True if rank_zero_only.rank else None  # type: ignore[attr-defined]  # None: only in a terminal
     yield from tqdm(iterable, printable(description), total, leave=False, delay=2, disable=disable)
 
 
