@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..metrics import LogitDrift
 from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
