@@ -91,7 +91,7 @@ def compare(
     order = _old_first(old_names, names)
     drift, classes = None, None
     for batch in progress(loader, "Comparing"):
-        (before, _), (after, mask) = _scores(old, batch, io), _scores(new, batch, io)
+        (before, _), (after, mask) = scores_of(old, batch, io), scores_of(new, batch, io)
         before, target = before.to(after.device), _target(batch, io, multilabel, after)
         if order is not None:
             after, target = _reordered(after, target, order, multilabel)
@@ -111,7 +111,7 @@ def compare(
     return Comparison(DriftResult({"": drift}, names and names[: drift.num_old]), found)
 
 
-def _scores(module: nn.Module, batch: Any, io: ModelIO) -> tuple[Tensor, Tensor | None]:
+def scores_of(module: nn.Module, batch: Any, io: ModelIO) -> tuple[Tensor, Tensor | None]:
     model = io.get_model(module)
     device = device_of(model)
     # A copy, because a model may write to its input.

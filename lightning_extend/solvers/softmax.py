@@ -35,8 +35,8 @@ def fit_softmax(
         fixed_logits: (examples, fixed classes). They take part in the softmax; only the other rows are returned.
         weight: One for each example, or else for each class. The mean is weighted by it.
         classes: The number of classes, fixed ones included. Default: up to the largest label.
-        anchor: A layer, or its weights, that the penalty pulls towards; rows of zeros for new classes. A class with
-            no examples keeps its row and bias, and the other anchored rows keep their mean, so it is not outgrown.
+        anchor: A layer, or its weights, that the penalty pulls towards; new classes' rows are zero, or the mean
+            row. An old class with no examples keeps its row and bias, and the other old rows keep their mean.
         folds: An integer key for each example. Equal keys share a fold. Default: a hash of the features.
         distributed: Each rank passes its own examples, perhaps none, and all get the same layer.
         bias: False holds the bias at zero.
@@ -74,12 +74,13 @@ def fit_softmax(
 
         start = prior.new_zeros(classes - first, rows.width + 1) if start is None else start
         anchored, free = start.any(1), prior[1:] > 0
+        old = anchored & ((start - start.mean(0)).norm(dim=1) > 1e-4 * start.norm(dim=1).max())
         guess = prior[1:].clamp(min=NEVER).log()
         if fixed is not None:
             guess += rows.sum(share[0] @ fixed) - (prior[0].log() if prior[0] else 0)
         start[:, -1] = start[:, -1].where(anchored, guess) * bias
         # A softmax ignores what all rows share, unless some stay put: then the others must not leave them behind.
-        tied = free & anchored if (anchored & ~free).any() else free & (fixed is None)
+        tied = free & old if (old & ~free).any() else free & (fixed is None)
         objective = Objective(rows, labels[None], share, fixed, start[None], free, tied, bias=bias)
         return _solve(objective, l2, folds, labels + 1, tol)
 
