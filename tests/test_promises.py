@@ -56,7 +56,7 @@ def test_old_outputs_survive(kind, setting):
     trainer.fit(module, *loaders())
     out = tiny.run(module, x)
     assert torch.equal(old_scores(module, x), tiny.run(base, x)) and trainer.callback_metrics["drift/max"] == 0
-    assert (getattr(out, "new", out).argmax(1) == y).float().mean() > 0.8
+    assert ((out.new if kind == "output" else out).argmax(1) == y).float().mean() > 0.8
 
 
 @pytest.mark.parametrize("kind", MODULES)

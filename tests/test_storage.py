@@ -192,4 +192,4 @@ def test_files_of_every_released_format_open(path):
     base, expected = fixture_base(), load_file(path.parents[1] / "expected.safetensors")
     base.load_state_dict(load_file(path.parents[1] / "base.safetensors"))
     output = tiny.run(lx.load(path, base), expected["input"])
-    assert torch.allclose(getattr(output, "new", output), expected[path.stem], rtol=1e-3, atol=1e-4)
+    assert torch.allclose(output.new if isinstance(output, dict) else output, expected[path.stem], rtol=1e-3, atol=1e-4)

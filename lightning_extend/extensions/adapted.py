@@ -45,7 +45,7 @@ class Adapted(Extension):
         layers = _matching(self.layers, below) if self.layers else _top_quarter(survey, below)
         targets, unchanged = self.targets(survey, layers)
         cut, point = find_cut(survey, unchanged, site.features), survey.require(site.features)
-        shape = canonical(survey.read([site.features])[site.features], point.flipped).shape[1:]
+        shape = canonical(survey.read([site.features])[1][site.features], point.flipped).shape[1:]
         self.plan |= {"targets": targets, "cut": cut, "dense": site.dense}
         self.plan |= {"features": site.features, "flipped": point.flipped, "shape": list(shape)}
         return cut["recorded"]
@@ -66,6 +66,9 @@ class Adapted(Extension):
 
     def learned(self) -> nn.Module:
         return self.parts
+
+    def parameter_groups(self) -> list[tuple[nn.Module, float]]:
+        return [(self.parts["head"], self.parts["head"].lr), (self.parts["adapters"], self.lr)]
 
     def through(self, recorded: list[Tensor], inputs: Inputs) -> list[Tensor]:
         """The adapted features, ready for ``forward``."""

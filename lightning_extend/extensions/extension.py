@@ -72,6 +72,10 @@ class Extension(nn.Module):
         """The part that is trained and saved."""
         return self
 
+    def parameter_groups(self) -> list[tuple[nn.Module, float]]:
+        """The learned parts, each with its peak rate."""
+        return [(self.learned(), self.lr)]
+
     def arguments(self) -> dict[str, Any]:
         parameters = inspect.signature(type(self)).parameters
         return {name: getattr(self, name) for name in parameters}

@@ -69,7 +69,8 @@ def find_classifier(survey: Survey, io: ModelIO) -> Classifier:
         if name in modules and is_linear(modules[name]) and len(modules[name].weight) == classes
         if not survey.problem(name)
     ]
-    outputs = survey.read(names)
+    output, outputs = survey.read(names)
+    scores = io.get_scores(output)  # of the same pass, in case the model does not repeat itself
     routes = {name: _route(outputs[name], scores) for name in names}
     for name, route in routes.items():
         if route is not None:

@@ -118,10 +118,10 @@ class Survey:
                 standing[point.tensor] = tap
         return [tap for tap in self.points if tap in standing.values()] or [INPUT]
 
-    def read(self, taps: list[str]) -> dict[str, Tensor]:
-        """The taps' values on the surveyed inputs, as their layers give them."""
+    def read(self, taps: list[str]) -> tuple[Any, dict[str, Tensor]]:
+        """The output and the taps' values on the surveyed inputs, as their layers give them."""
         with evaluating(self.model), tapped(self.model, taps) as installed:
-            return installed.record(self.model, self.inputs, taps)[1]
+            return installed.record(self.model, self.inputs, taps)
 
 
 def _weights(module: nn.Module) -> int:

@@ -115,9 +115,10 @@ class Attached(Extender):
         return self.addition.extension
 
     def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
-        rates = {"extension": self.extension.lr, "classifier": 20 * BASE_LR, "base": BASE_LR}
-        parts = {name: self.learned[name] for name in rates if name in self.learned}
-        return [([p for p in part.parameters() if p.requires_grad], rates[name]) for name, part in parts.items()]
+        rates = {"classifier": 20 * BASE_LR, "base": BASE_LR}
+        old = [(part, rates[name]) for name, part in self.learned.items() if name in rates]
+        groups = self.extension.parameter_groups() + old
+        return [([p for p in part.parameters() if p.requires_grad], rate) for part, rate in groups]
 
     # Building.
 

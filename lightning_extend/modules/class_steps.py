@@ -6,6 +6,7 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from ..batches import Inputs
@@ -76,7 +77,8 @@ class ClassSteps:
         if not self.has_traffic:
             return loss
         self._traffic = self._traffic or self._endless_traffic()
-        inputs, host, _ = module.feed.move(next(self._traffic))
+        with isolate_rng():  # each restart of a loader draws a number, which would set a resumed run apart
+            inputs, host, _ = module.feed.move(next(self._traffic))
         scores = module.feed.training.live(inputs, module.feed.rows(inputs, host))
         assert scores.teacher is not None
         joined, labels = module.joined(self._unshifted(scores)), module.predicted(scores.teacher, inputs)

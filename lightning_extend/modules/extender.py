@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
@@ -150,7 +151,15 @@ class Extender(LightningModule):
                 "Give it to the module as optimizer=, a function of the parameters."
             )
 
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
+
     def on_train_epoch_end(self) -> None:
+        # Lightning steps a plateau scheduler after the epoch's checkpoint, so a resume would lose that step.
+        for config in self.trainer.lr_scheduler_configs:
+            if config.reduce_on_plateau and config.monitor in self.trainer.callback_metrics:
+                config.scheduler.step(self.trainer.callback_metrics[config.monitor])  # type: ignore[arg-type]
         if time.perf_counter() >= self._next_check:
             self.check_guard()
 

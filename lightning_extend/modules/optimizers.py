@@ -40,7 +40,7 @@ def configure(
             "interval": "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch",
         }
         if isinstance(scheduler, ReduceLROnPlateau):
-            config["monitor"] = "val/loss" if val_loaders(trainer) else "train/loss"
+            config |= {"monitor": "val/loss" if len(val_loaders(trainer)) == 1 else "train/loss", "strict": False}
         return {"optimizer": built, "lr_scheduler": config}
     if optimizer is not None:
         return built
