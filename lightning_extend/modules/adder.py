@@ -197,6 +197,7 @@ class Adder(Attached):
         self.fitted, self.solved = True, self.solves
         if self.solved:
             self._set(self.trainer, "check_val_every_n_epoch", 1)
+            self._set(self.trainer, "log_every_n_steps", 1)  # or Lightning warns that small data will log no step
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, WeightAveraging) and callback._average_model is not None and not self._resumed:
                 callback._average_model.module.load_state_dict(self.state_dict())
