@@ -90,7 +90,7 @@ def _candidates(survey: Survey, io: ModelIO) -> tuple[list[str], str]:
         classifier = find_classifier(survey, io)
     features = last_features(survey, classifier)
     taps = [tap for tap in survey.layers() if tap + INPUT != features]
-    _, values = survey.read([*taps, features])
+    values = survey.read([*taps, features])[1]
     # Shapes may differ only by axes of length one, as after pooling.
     same = [tap for tap in taps if torch.equal(values[tap].squeeze(), values[features].squeeze())]
     features = same[-1] if same else features or taps[-1]
