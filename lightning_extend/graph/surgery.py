@@ -60,7 +60,7 @@ def insert(
     inputs = inputs.map(lambda x: x.to(device_of(model)))
     survey = Survey(model, inputs)
     place = _place(survey, after, outputs)
-    value = survey.read([place])[place]
+    value = survey.read([place])[1][place]
     before = _outputs(model, inputs)
     with torch.inference_mode(False):
         shape = plan_residual(survey, place, value, block)
