@@ -29,6 +29,8 @@ class Branch(Extension):
         width: The channels of the branch. By default 16 on large maps, and up to 64 on small ones.
     """
 
+    masks_padding = True
+
     def __init__(self, tap: str | Sequence[str] | None = None, width: int | None = None) -> None:
         super().__init__()
         check_layout("tap", tap, width)
@@ -68,8 +70,8 @@ class Branch(Extension):
     def forward(self, features: list[Tensor], mask: Tensor | None) -> Tensor:
         canvas, real = self.inlets[self.canvas], real_cells(features[self.canvas], mask)
         sheet = canvas(features[self.canvas], mask)
-        for inlet, x in zip(self.inlets, features, strict=True):
-            if inlet is not canvas:
+        for index, (inlet, x) in enumerate(zip(self.inlets, features, strict=True)):
+            if index != self.canvas:
                 sheet = sheet + fitted(inlet(x, mask), real_cells(x, mask), sheet, inlet.kind == canvas.kind)
         for block in self.blocks:
             sheet = block(sheet, real)

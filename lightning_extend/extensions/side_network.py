@@ -27,6 +27,8 @@ class SideNetwork(Extension):
 
     lr = 5e-3
 
+    masks_padding = True
+
     def __init__(self, taps: Sequence[str] | None = None, width: int = 48) -> None:
         super().__init__()
         check_layout("taps", taps, width)
