@@ -71,6 +71,35 @@ def test_on_add_classes(base, trainable):
     assert callbacks[0].result.new == ["d"]
 
 
+def test_on_add_output_and_add_layer(base):
+    x, y = tiny.blobs(96, 3)
+    data, drift = tiny.loader(x, y), lx.LogitDrift()
+    tiny.trainer(callbacks=[drift]).fit(lx.AddOutput(base, 3, "multiclass", extension=lx.Head()), data, data)
+    assert (drift.result.max, drift.result.count) == (0, 96)
+    module = lx.AddLayer(base, "2", force=True)
+    tiny.trainer(callbacks=[drift], max_epochs=2).fit(module, data, data)
+    moved = (tiny.run(module.export(), x) - tiny.run(base, x)).abs().max()
+    assert 0 < drift.result.max == pytest.approx(float(moved), rel=1e-2)
+
+
+def test_an_entity_type_added_to_a_token_classifier():
+    base, (x, _) = tiny.bert(3, "TokenClassification").eval(), tiny.texts(32, 4)
+    y, real = x["input_ids"] % 4, x["attention_mask"] == 1
+    module, data = lx.AddClasses(base, ["d"]), tiny.loader(x, y, 8)
+    trainer = tiny.trainer(callbacks=[lx.Cannibalisation(), lx.LogitDrift()])
+    trainer.fit(module, data, data)
+    expected = counted(tiny.run(base, x).logits[real], tiny.run(module, x)[real], y[real])
+    assert logged(trainer, expected) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_label_added_to_a_multilabel_model(base):
+    (x, y), lost = VAL, lx.Cannibalisation()
+    labels = torch.eye(4)[y]
+    module, data = lx.AddClasses(base, ["d"], task="multilabel"), tiny.loader(x, labels)
+    tiny.trainer(callbacks=[lost]).fit(module, data, data)
+    assert 0 < lost.result.rate == pytest.approx(float((tiny.run(module, x)[y < 3, 3] > 0).float().mean()))
+
+
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return 67  # a last batch of three

@@ -98,6 +98,7 @@ def test_names_stay_text_in_a_terminal_a_figure_and_a_notebook(capsys):
     assert NAMES[3] in render(result.plot(), "svg").decode()
     assert result.plot()._repr_png_().startswith(b"\x89PNG")
     shown = result._repr_html_()
+    assert "Table, 7 rows<" in shown.replace("\n", "")
     assert "<script" not in shown and "&lt;script&gt;" in shown and "data:image/svg+xml" in shown
 
 

@@ -143,5 +143,12 @@ class CannibalisationResult(Result):
         before, after = ([100 * self.per_class[key][name] for name in tested] for key in ("old_recall", "recall"))
         limits = (min(before + after) - 4, 102)
         axes.plot(limits, limits, color="0.75", linewidth=1, zorder=0)
-        axes.scatter(before, after, s=18, color="0.2", alpha=0.6 if len(tested) < 200 else 0.25, linewidths=0)
+        axes.scatter(
+            before,
+            after,
+            s=30 if len(tested) < 200 else 14,
+            color="0.2",
+            alpha=0.6 if len(tested) < 200 else 0.25,
+            linewidths=0,
+        )
         axes.set(xlim=limits, ylim=limits, xlabel="before (%)", ylabel="now (%)", title="Recall of each old class")

@@ -82,7 +82,8 @@ class DriftResult(Result):
         figure.set_figheight(1.6 + 0.22 * len(shown))
         axes.barh(range(len(shown)), [row[2] for row in shown], color="#9ecae1", label="largest")
         axes.barh(range(len(shown)), [row[3] for row in shown], color="#08519c", label="mean")
-        axes.set_yticks(range(len(shown)), [": ".join(map(shorten, filter(None, row[:2]))) for row in shown])
+        labels = [shorten(name) + f" (on {shorten(part, 16)})" * bool(part) for part, name, *_ in shown]
+        axes.set_yticks(range(len(shown)), labels)
         axes.invert_yaxis()
         axes.margins(y=0.01)
         title = f"The {len(shown)} that moved most, of {len(rows):,}" if rows[15:] else "Change of each old score"

@@ -46,7 +46,7 @@ class Report(AnyCallback):
         self._write(
             trainer,
             pl_module,
-            [("fail", "The run did not finish", f"Any findings below are from before it stopped. {cause}")],
+            [("fail", "The run did not finish", f"Any findings below are from before it stopped with {cause}")],
         )
 
     def _write(self, trainer: Trainer, pl_module: LightningModule, notes: list[tuple[Status, str, str]]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from .result import Result, printable
 
@@ -28,9 +29,10 @@ def publish(result: Result, trainer: Trainer, pl_module: LightningModule) -> Non
         return
     # Not global_step, which is one ahead of this during validation, and counts each optimizer.
     step = trainer.fit_loop.epoch_loop._batches_that_stepped
-    for logger in trainer.loggers:
-        if row := scalars | (_media(result) if is_wandb(logger) else {}):
-            logger.log_metrics(row | {"epoch": trainer.current_epoch}, step)
+    with isolate_rng():  # a logger may draw random file names
+        for logger in trainer.loggers:
+            if row := scalars | (_media(result) if is_wandb(logger) else {}):
+                logger.log_metrics(row | {"epoch": trainer.current_epoch}, step)
 
 
 def is_wandb(logger: object) -> bool:

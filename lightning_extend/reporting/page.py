@@ -12,6 +12,8 @@ import jinja2
 from .figures import render
 from .result import Result, Status, printable
 
+NOTEBOOK_ROWS = 2000  # a cell's output is saved in the notebook
+
 
 def page(results: Sequence[Result], facts: Sequence[str], notes: Sequence[tuple[Status, str, str]] = ()) -> str:
     """A page that loads nothing from elsewhere. ``notes`` are verdicts without a section: (status, title, text)."""
@@ -22,11 +24,12 @@ def page(results: Sequence[Result], facts: Sequence[str], notes: Sequence[tuple[
 
 
 def fragment(result: Result) -> str:
-    return _template("fragment.html").render(section=_section(result))
+    return _template("fragment.html").render(section=_section(result, NOTEBOOK_ROWS))
 
 
-def _section(result: Result) -> dict[str, Any]:
-    table, figure = result.table(), result.plot()
+def _section(result: Result, limit: int | None = None) -> dict[str, Any]:
+    whole, figure = result.table(), result.plot()
+    table = whole.first(limit)
     return {
         "title": result.title,
         "status": result.status(),
@@ -35,6 +38,7 @@ def _section(result: Result) -> dict[str, Any]:
         "figure": base64.b64encode(render(figure, "svg")).decode() if figure.axes else None,
         "columns": list(zip(table.columns, table.numeric(), strict=True)),
         "rows": [list(zip(*row, strict=True)) for row in zip(table.texts(), table.values(), strict=True)],
+        "total": len(whole.rows),
         "folded": not table.brief,
     }
 

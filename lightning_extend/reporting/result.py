@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -35,6 +35,9 @@ class Table:
     percent: Collection[str] = ()
     brief: int = 24
     detail: Collection[str] = ()
+
+    def first(self, rows: int | None) -> "Table":
+        return replace(self, rows=self.rows[:rows])
 
     def values(self) -> list[list[Any]]:
         return plain(self.rows)
@@ -140,4 +143,4 @@ def _text(value: Any, percent: bool) -> str:
         return "<0.1%" if 0 < value < 0.0005 else f"{value:.1%}"
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.3g}"
-    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+    return printable(str(value))  # an integer may be an id, so it gets no separators

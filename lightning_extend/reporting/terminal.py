@@ -46,12 +46,12 @@ def _layout(result: Result) -> Group:
     # Every string goes in as Text, which rich does not read as markup.
     source = result.table()
     head = [Text(printable(result.title), "bold"), Text(printable(result.verdict()), _STYLES[result.status()])]
-    rows = source.texts()[: source.brief]
+    rows = source.first(source.brief).texts()
     if not rows:
         return Group(*head)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     shown = [index for index, column in enumerate(source.columns) if column not in source.detail]
-    numeric = source.numeric()
+    numeric = source.first(source.brief).numeric()
     for index in shown:
         header = printable(source.columns[index])
         if numeric[index]:  # as narrow as its header can wrap, so that the names get the room
