@@ -21,7 +21,7 @@ from ..model.split import Scores, Split, Trainable
 from .attached import Attached
 from .feed import Batch, CacheMode, Feed, edits_batches
 from .loaders import precision, train_loader
-from .optimizers import LRSchedulerCallable, OptimizerCallable
+from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
 from .ranks import Unpadded
 from .sample import Sample, take_sample
 from .scoring import metric_inputs, task_metrics
@@ -170,7 +170,10 @@ class Adder(Attached):
     def configure_optimizers(self) -> Any:
         if self.solves:
             return torch.optim.SGD([self.addition.calibration.shift], lr=0.0)
-        return super().configure_optimizers()
+        configured = super().configure_optimizers()
+        if self.optimizer is None and self.extension.decays:
+            configured["optimizer"].param_groups[0]["weight_decay"] = weight_decay(self.trainer, self.extension.lr)
+        return configured
 
     # Not transfer_batch_to_device: overriding that makes Lightning warn in every run with a data module.
     def _apply_batch_transfer_handler(

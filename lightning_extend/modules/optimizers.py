@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
+from operator import length_hint
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,7 +11,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from .loaders import val_loaders
+from .loaders import train_loader, val_loaders
 
 # LightningCLI's own aliases, without importing its parser.
 OptimizerCallable = Callable[[Iterable], Optimizer]
@@ -45,6 +46,12 @@ def configure(
     if optimizer is not None:
         return built
     return {"optimizer": built, "lr_scheduler": {"scheduler": LambdaLR(built, _cosine(trainer)), "interval": "step"}}
+
+
+def weight_decay(trainer: Trainer, lr: float) -> float:
+    """AdamW's decay for a memory of two epochs: strong on little data, and negligible on much or on a stream."""
+    steps = length_hint(train_loader(trainer)) / (trainer.world_size * trainer.accumulate_grad_batches)
+    return min(1.0, 1 / (2 * steps * lr)) if steps else 0.0
 
 
 def _cosine(trainer: Trainer) -> Callable[[int], float]:
