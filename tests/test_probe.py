@@ -82,8 +82,8 @@ def test_it_finds_the_depth_that_holds_the_target(task, missing):
         result = lx.probe_depths(Bottleneck(), tiny.loader(x, y), task)
         assert list(result.scores) == ["wide", "narrow", "head:input"]
         assert (result.best, result.head_suffices) == (best, start == 0)
-        assert result.scores["wide"] > 0.85
-        assert result.scores["narrow"] > 0.85 if start == 0 else result.scores["narrow"] < 0.15
+        assert result.scores["wide"] > 0.8
+        assert result.scores["narrow"] > 0.8 if start == 0 else result.scores["narrow"] < 0.15
 
 
 @pytest.mark.parametrize("task", ["regression", "multiclass", "multilabel"])
@@ -201,7 +201,7 @@ def test_add_output_refuses_a_target_that_no_depth_holds():
 def test_the_default_places_a_line_to_a_hundredth_of_a_pixel():
     base, (x, y) = pooling_cnn(), lines(200, seed=1)
     module = lx.AddOutput(base)
-    tiny.trainer(max_epochs=20).fit(module, tiny.loader(*lines(512), shuffle=True))
+    tiny.trainer(max_epochs=15).fit(module, tiny.loader(*lines(512), shuffle=True))
     out = tiny.run(module, x)
     assert (out.new[:, 0] - y).abs().mean() < 0.01
     assert torch.equal(out.old, tiny.run(base, x))

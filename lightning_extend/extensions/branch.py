@@ -30,6 +30,7 @@ class Branch(Extension):
     """
 
     masks_padding = True
+    decays = True
 
     def __init__(self, tap: str | Sequence[str] | None = None, width: int | None = None) -> None:
         super().__init__()

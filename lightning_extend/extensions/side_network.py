@@ -28,6 +28,7 @@ class SideNetwork(Extension):
     lr = 5e-3
 
     masks_padding = True
+    decays = True
 
     def __init__(self, taps: Sequence[str] | None = None, width: int = 48) -> None:
         super().__init__()
