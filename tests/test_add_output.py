@@ -109,7 +109,7 @@ def test_bad_targets(base, outputs, task, target, message, options):
 
 def test_io_overrides_the_rules_and_errors_name_the_field(base):
     x = tiny.blobs(64, 4)[0]
-    batches = [(x[:, 0], "name", x)]
+    batches = torch.utils.data.DataLoader([(row[0], "name", row) for row in x], 64)
     with pytest.raises(lx.ExtendError, match=r"ModelIO\(inputs=..., target=...\)"):
         tiny.trainer().fit(lx.AddOutput(base), batches)
     module = lx.AddOutput(base, extension=lx.Head("0"), io=lx.ModelIO(inputs=2, target=0))

@@ -6,14 +6,12 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from ..batches import Inputs, ModelIO, tensors_in
 from ..errors import ExtendError
 from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension
 from ..extensions.head import Head
-from ..graph.classifier import class_axis
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
 from ..model.losses import MISSING, check_choice, distillation, task_loss
@@ -24,7 +22,7 @@ from .loaders import precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
 from .ranks import Unpadded
 from .sample import Sample, take_sample
-from .scoring import metric_inputs, task_metrics
+from .scoring import Losses, TaskMetrics
 
 Solver = Literal["auto", "gradient"]
 ANCHOR = 1e-3  # pulls old rows back under gradient steps, relative to the features' mean square
@@ -52,8 +50,7 @@ class Adder(Attached):
         self.distill = float(distill) if trainable != "extension" else 0.0  # exact outputs leave nothing to distil
         self.solver, self.cache, self.memory = solver, cache, memory
         self._feed: Feed | None = None
-        self._metrics: dict[str, dict[str, Metric]] = {}
-        self._unpadded = Unpadded()
+        self._metrics, self._losses, self._unpadded = TaskMetrics(), Losses(), Unpadded()
         self._resumed = False
         self._undo: list[tuple[Any, str, Any]] = []
 
@@ -103,11 +100,11 @@ class Adder(Attached):
         return self._feed
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_feed": None, "_metrics": {}, "_undo": []}
+        return super().__getstate__() | {"_feed": None, "_undo": []}
 
     def setup(self, stage: str) -> None:
         self._restore()  # after a fit that raised
-        self._resumed = False
+        self._metrics, self._losses, self._resumed = TaskMetrics(), Losses(), False
         super().setup(stage)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -232,9 +229,9 @@ class Adder(Attached):
         inputs, target, frozen = self.feed.step(batch, frozen=self.freezes or self.distill > 0)
         scores = self.feed.training.live(inputs, frozen, self.scored)
         loss = self.objective(scores, target, inputs) + self.distillation(scores, inputs) + self.anchoring()
-        self.log(
-            "train/loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(target)
-        )
+        self._losses.add("train", loss, len(target))
+        if self.trainer._logger_connector.should_update_logs:
+            self.log("train/step_loss", loss, prog_bar=True, batch_size=len(target))
         return loss
 
     def distillation(self, scores: Scores, inputs: Inputs) -> Tensor | float:
@@ -271,6 +268,7 @@ class Adder(Attached):
 
     def on_train_epoch_end(self) -> None:
         self.feed.rows.end_epoch()
+        self.log_dict(self._losses.pop(), prog_bar=True, sync_dist=True, rank_zero_only=True)
         super().on_train_epoch_end()
 
     def evaluate(self, batch: Batch) -> Scores:
@@ -295,14 +293,9 @@ class Adder(Attached):
         rows = self._unpadded(index, loader, len(target))
         target = target.clone()
         target[rows:] = MISSING if self.task == "multiclass" else torch.nan
-        if prefix not in self._metrics:
-            outputs = judged.shape[class_axis(judged)]
-            self._metrics[prefix] = {k: m.to(self.device) for k, m in task_metrics(self.task, outputs).items()}
-        pair = metric_inputs(judged, target, self.task)
-        for metric in self._metrics[prefix].values():
-            metric.update(*pair)
         loss = task_loss(judged, target, self.task)
-        self.log(f"{prefix}/loss", loss, add_dataloader_idx=False, sync_dist=True, batch_size=rows)
+        self._losses.add(prefix, loss, rows)
+        self._metrics.update(prefix, judged, target, self.task)
         return self.reported(scores) | {"loss": loss}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
@@ -316,9 +309,9 @@ class Adder(Attached):
         )
 
     def on_validation_epoch_end(self) -> None:
-        for prefix, metrics in self._metrics.items():
-            self.log_dict({f"{prefix}/{key}": metric.compute() for key, metric in metrics.items()}, sync_dist=True)
-        self._metrics, self._unpadded = {}, Unpadded()
+        figures = self._metrics.pop() | self._losses.pop(lambda prefix: prefix != "train")
+        self.log_dict(figures, sync_dist=True, rank_zero_only=True)  # the ranks agree already
+        self._unpadded = Unpadded()
         if self._feed is not None and not self.trainer.sanity_checking:
             self._feed.batches.end_epoch()
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -185,6 +186,11 @@ class Attached(Extender):
             return
         trainer.precision_plugin.convert_module(self.to(trainer.strategy.root_device))
         loader = train_loader(trainer)
+        if isinstance(loader, Mapping | list | tuple):
+            raise ExtendError(
+                f"Lightning reads a {type(loader).__name__} as several training loaders, and this module takes one. "
+                "Join data sets with ConcatDataset, or wrap ready batches as DataLoader(batches, batch_size=None)."
+            )
         first = next(iter(Pass(loader, self, shard=False)), None)
         if first is None:
             raise ExtendError("The training data is empty. Check the loader and limit_train_batches.")

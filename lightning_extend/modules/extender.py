@@ -101,7 +101,10 @@ class Extender(LightningModule):
     # The model outside Lightning's sight.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        (object.__setattr__ if name in ("model", "original") else nn.Module.__setattr__)(self, name, value)
+        # Lightning sets the last of these around every hook, and nn.Module's checks are slow.
+        (object.__setattr__ if name in ("model", "original", "_current_fx_name") else nn.Module.__setattr__)(
+            self, name, value
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_guard": None}
