@@ -161,6 +161,8 @@ def test_a_new_output_ships_as_a_graph(job, bert, format):
     if format == "program":
         found = torch.export.load("out/program/model.pt2").module()(**x)
         assert run("predict", job) == 0 and list(files.read_table("out/predictions.csv")[0]) == ["id", "size"]
+        assert run("compare", job, "--split=val", "--limits.max_drift=0") == 0
+        assert run("export", job) == 2
     else:
         import onnxruntime
 

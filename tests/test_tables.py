@@ -162,6 +162,7 @@ def test_imagenet_names():
         ("regression", ["B", "a"], ["1", "-2e1"], [-20, 1]),
         ("multilabel", ["label"], ["B | a"], [1, 1]),
         ("multilabel", ["label"], [""], [0, 0]),
+        ("multilabel", ["b"], ["0"], [math.nan, 0]),
         ("multilabel", ["b", "a"], ["TRUE", "no"], [0, 1]),
     ],
 )

@@ -40,8 +40,8 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
         raise ExtendError(f"No row of train is labelled {new[wanted]!r}. Add a few known examples; 15 is a good start.")
     # A mislabelled val or test row distorts the budget and the gate, so those are audited too.
     splits = [split for split in ("train", "val", "test") if data.sources[split]]
-    rows = {row.id: (row, label) for split in splits for row, label in data.labelled(split) if label < first_new}
-    history = data.ordered(list(rows.values()))
+    rows = {row.id: (row, label) for split in splits for row, label in data.labelled(split)}
+    history = data.ordered([(row, label) for row, label in rows.values() if label in range(first_new)])
     if not history:
         raise ExtendError("The data hold no row of an old class. Add the labelled history to train.")
 

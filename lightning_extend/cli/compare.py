@@ -11,7 +11,8 @@ from ..analysis.limits import validate_limits
 from ..batches import ModelIO
 from ..data.files import FileData
 from ..errors import ExtendError
-from ..model.native import class_names_of
+from ..model.names import class_names_of
+from ..modules.add_output import AddOutput
 from ..reporting.result import printable
 from ..reporting.terminal import show
 from .job import Job, best_device
@@ -45,8 +46,9 @@ def compare(
         _check_same_inputs(data, old, split)
     task = "multilabel" if getattr(job.module, "task", None) == "multilabel" else "multiclass"
     io = getattr(job.module, "io", ModelIO())
-    if hasattr(job.module, "output_names"):  # the labels are the new output's, and say nothing of the old classes
-        loader = (io.get_inputs(batch, new) for batch in loader)
+    if isinstance(job.module, AddOutput):  # the labels are the new output's, and say nothing of the old classes
+        read, io = io.get_inputs, ModelIO(scores=io.scores)
+        loader = ((read(batch, new),) for batch in loader)
     names = class_names_of(new) or getattr(data, "class_names", None)
     result = compare_models(old.to(best_device()), new.to(best_device()), loader, class_names=names, task=task, io=io)
     show(result)

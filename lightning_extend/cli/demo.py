@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -67,8 +68,8 @@ def _quiet_fit(module: AddClasses, train: DataLoader[tuple[Tensor, ...]], val: D
     logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(does not have many workers|PU available but not used|LeafSpec)")
-            quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+            warnings.filterwarnings("ignore", ".*(does not have many workers|PU available but not used)")
+            quiet: Any = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
             Trainer(accelerator="cpu", max_epochs=1, logger=False, **quiet).fit(module, train, val)
     finally:
         logging.disable(logging.NOTSET)

@@ -19,7 +19,8 @@ from ..batches import Inputs, ModelIO, tensors_in
 from ..data.preprocessing import load_processor
 from ..data.text_table import TextTable
 from ..errors import ExtendError
-from ..model.native import class_names_of
+from ..model.names import class_names_of
+from ..modules.add_classes import AddClasses
 from ..modules.extender import Extender
 from .job import NATIVE, Job
 
@@ -35,11 +36,13 @@ def export(job: Job, format: Literal["native", "program", "onnx"] = "native") ->
     """
     module = job.trained().cpu()
     with _replacing(job.output / format) as folder:
-        model = module.export(native=format == NATIVE)
-        if format == NATIVE:
-            _save_native(model, folder)
-        else:
+        if format != NATIVE:
+            model = module.export()
             _save_graph(model, module.io, _examples(job, module), folder, onnx=format == "onnx")
+        elif isinstance(module, AddClasses):
+            _save_native(model := module.export(native=True), folder)
+        else:
+            raise ExtendError("The base's own class has room only for added classes. Use --format program or onnx.")
         _save_preprocessing(job, module.network, folder)
         labels = {"classes": class_names_of(model), "outputs": getattr(module, "output_names", None)}
         (folder / "labels.json").write_text(json.dumps({key: x for key, x in labels.items() if x}, indent=2) + "\n")

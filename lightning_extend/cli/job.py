@@ -43,7 +43,7 @@ class Job:
             raise ExtendError(
                 f"Nothing is saved at {str(path)!r}. Run fit with this config first, or give --ckpt_path."
             )
-        return load(path, module.original, io=module.io)
+        return load(path, module.original, io=module.io, block=getattr(module, "block", None))
 
     def loader(self, split: str, module: nn.Module) -> Any:
         """A split's loader, with the preprocessing and class ids of that module."""
@@ -86,7 +86,7 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
         prog=f"lightning-extend {tool.__name__}", description=inspect.cleandoc(tool.__doc__ or "").partition("\n")[0]
     )
     parser.add_argument("-c", "--config", action="config", help="A YAML file; later ones override earlier ones.")
-    parser.add_function_arguments(tool, skip={"job"}, as_group=False)
+    parser.add_function_arguments(tool, skip={"job"}, as_group=False, as_positional=False)
     takes = inspect.signature(tool).parameters
     if "job" in takes:
         parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)

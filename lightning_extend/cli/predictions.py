@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..batches import ModelIO, tensors_in
 from ..data.tables import create_table, write_rows
+from ..modules.add_output import AddOutput
 from ..modules.extender import Extender
 
 
@@ -64,7 +65,7 @@ def _columns(module: Any, outputs: Any) -> dict[str, list[Any]]:
         if any(x.ndim not in (1, 2) for x in tensors.values()) or len({len(x) for x in tensors.values()}) > 1:
             return {}
         return {name: column for key, x in tensors.items() for name, column in _named(x, None, key or "output").items()}
-    if hasattr(module, "output_names"):
+    if isinstance(module, AddOutput):
         scores, names = outputs[module.name], module.output_names
     else:
         scores, names = module.io.get_scores(outputs), module.class_names

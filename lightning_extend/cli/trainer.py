@@ -45,10 +45,8 @@ class SaveConfig(SaveConfigCallback):
     """Keeps the full config in the output folder, under a name that is not the user's own file."""
 
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        output = Path(self.config.output)
-        output.mkdir(parents=True, exist_ok=True)
-        name = f"{getattr(stage, 'value', stage)}.config.yaml"
-        self.parser.save(self.config, output / name, skip_none=False, overwrite=True, multifile=False)
+        path = Path(self.config.output, f"{getattr(stage, 'value', stage)}.config.yaml")
+        self.parser.save(self.config, path, skip_none=False, overwrite=True, multifile=False)
 
 
 class ExtendCLI(LightningCLI):
@@ -82,6 +80,7 @@ class ExtendCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
         self.output = output_folder(config, config.config or self.config.config)
+        self.output.mkdir(parents=True, exist_ok=True)  # now, so that a folder that cannot be written costs no run
         config.output = str(self.output)
         config.trainer.default_root_dir = config.trainer.default_root_dir or config.output
         config.weights_only = config.weights_only is not False  # Lightning would unpickle anything from a URL
@@ -137,13 +136,18 @@ class ExtendCLI(LightningCLI):
         return self._instantiate_trainer(options | {"enable_checkpointing": bool(config.enable_checkpointing)}, [])
 
     def after_fit(self) -> None:
-        if isinstance(self.model, Extender) and not self.trainer.fast_dev_run and self.trainer.is_global_zero:
+        if (
+            isinstance(self.model, Extender)
+            and not self.config.fit.trainer.fast_dev_run
+            and self.trainer.is_global_zero
+        ):
             self.model.save(self.output / EXTENSION)
             print(f"Saved the extension to {self.output / EXTENSION}")
 
     def predict(self, **kwargs: Any) -> None:
-        self.trainer.callbacks.append(PredictionWriter(self.output))
-        self.trainer.predict(**kwargs | {"return_predictions": False})
+        self.trainer.callbacks.append(PredictionWriter(self.output))  # type: ignore[attr-defined]
+        kwargs["return_predictions"] = False
+        self.trainer.predict(**kwargs)
 
 
 @contextmanager

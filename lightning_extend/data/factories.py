@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -71,8 +72,8 @@ def transformers_model(name: str) -> nn.Module:
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = (config.architectures or ["no class"])[0]
-        kind = getattr(transformers, saved_as, None)
-        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind: Any = getattr(transformers, saved_as, None)
+        if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
             raise ValueError(f"its config names {saved_as!r}, which is not a model of Transformers")
         model, found = kind.from_pretrained(name, config=config, output_loading_info=True)
     if found["missing_keys"]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from ..graph.modes import device_of, evaluating
-from ..model.native import class_names_of
+from ..model.losses import Task
+from ..model.names import class_names_of
 from .labels import Classes, Target, Targets
 from .rows import Row, corrected, held_out, read_corrections, refuse
 from .tables import TableReader, inert, place
@@ -170,7 +171,8 @@ class FileData(LightningDataModule):
 
     @property
     def task(self) -> str:
-        return getattr(self.module, "task", None) or "multiclass"
+        task = getattr(self.module, "task", "")  # a module of the user's may mean something else by it
+        return task if task in get_args(Task) else "multiclass"
 
     def _check_ids(self, corrections: dict[str, Any]) -> None:
         train = {row.id for row in self.rows("train")}

@@ -80,6 +80,8 @@ class Targets:
     def __init__(self, task: str, columns: Sequence[str], classes: Classes) -> None:
         self.task, self.columns, self.classes = task, columns, classes
         self.find = cache(classes.find)
+        self.named = any(plain(column) in classes.loose for column in columns)
+        self.listed = task == "multilabel" and len(columns) == 1 and len(classes.names) > 1 and not self.named
         if task == "multiclass" and len(columns) > 1:
             raise ExtendError(f"A multiclass task takes one label_column, not {listing(columns)}.")
         if task in ("regression", "binary") and len(columns) != len(classes.names):
@@ -93,15 +95,14 @@ class Targets:
             if not cells[0]:
                 raise ExtendError("the label is empty. Fill it in, or move the row to old_traffic.")
             return self.find(cells[0], ids)
-        if self.task == "multilabel" and len(cells) == 1 and len(self.classes.names) > 1:
+        if self.listed:
             present = {self.find(name.strip(), ids) for name in cells[0].split("|") if name.strip()}
             return [float(index in present) for index in range(len(self.classes.names))]
         values = [_number(cell) if self.task == "regression" else self._truth(cell) for cell in cells]
-        names = [plain(name) for name in self.classes.names]
-        if len(cells) == len(names) and not {plain(column) for column in self.columns} & set(names):
+        if len(cells) == len(self.classes.names) and not self.named:
             return values
         by_class = {self.find(column, False): value for column, value in zip(self.columns, values, strict=True)}
-        return [by_class.get(index, math.nan) for index in range(len(names))]
+        return [by_class.get(index, math.nan) for index in range(len(self.classes.names))]
 
     def _truth(self, cell: str) -> float:
         meant = plain(str(self.classes.label_map.get(plain(cell), cell)))

@@ -1,0 +1,27 @@
+"""Decision thresholds for the new model."""
+
+from typing import Any, Literal
+
+from ..analysis.thresholds import Keep, carry_thresholds
+from ..errors import ExtendError
+from ..modules.add_classes import AddClasses
+from ..reporting.terminal import show
+from .job import Job, best_device
+
+
+def thresholds(
+    job: Job, above: float | dict[Any, float], keep: Keep = "precision", split: Literal["val", "test"] = "val"
+) -> None:
+    """Carries rules of the form "act if the top probability is above t" over to the model with more classes.
+
+    Args:
+        above: The threshold in service, or one for each of some classes: '{refund: 0.9, fraud: 0.7}'.
+        keep: What the new thresholds must keep.
+        split: The data to choose them on.
+    """
+    module = job.trained().to(best_device())
+    if not isinstance(module, AddClasses) or module.task != "multiclass":
+        raise ExtendError("Only a multiclass AddClasses changes what the old thresholds mean.")
+    result = carry_thresholds(module.original, module.model, job.loader(split, module), above, keep, io=module.io)
+    show(result)
+    job.write_json("thresholds.json", {"thresholds": result.thresholds} | result.to_dict())
