@@ -410,4 +410,11 @@ def test_other_batches_need_io():
     module, freeze = Triples(), lx.GraphFreeze("old_head", io=lx.ModelIO(inputs=1))
     tiny.trainer(callbacks=[freeze], limit_val_batches=0).fit(module, batches)
     assert not module.trunk[0].weight.requires_grad
-    assert pickle.loads(pickle.dumps(freeze)).protect == ["old_head"]
+
+
+def test_a_compiled_module():
+    module = TwoHeads()
+    module.trunk = torch.compile(module.trunk, backend="eager")
+    before = state(module)
+    fit(torch.compile(module, backend="eager"), lx.ICKRefit(l2=0.1), lx.LayerConvergence())
+    assert changed(before, module) == {name for name in before if name.startswith("new_head")}

@@ -158,6 +158,7 @@ SCHEDULES = {  # 12 epochs of 3 steps; the epochs whose validation follows a bou
     "cosine_by_step": (partial(schedulers.CosineAnnealingLR, T_max=37), "step", [6, 9, 11]),
     "restarts": (partial(schedulers.CosineAnnealingWarmRestarts, T_0=5), "epoch", [2, 3, 4, 7, 8, 9, 11]),
     "one_cycle": (partial(schedulers.OneCycleLR, max_lr=1e-4, total_steps=36), "step", [7, 9, 11]),
+    "rest_then_linear": (partial(schedulers.LambdaLR, lr_lambda=lambda i: min(1, 1.17 - i / 50)), "step", [11]),
     "exponential": (partial(schedulers.ExponentialLR, gamma=0.7), "epoch", [1, 6, 11]),
 }
 

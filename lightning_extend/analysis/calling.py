@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
@@ -31,7 +32,12 @@ class Call:
     @contextmanager
     def aside(self, parameters: bool = False) -> Iterator[None]:
         """For passes in eval mode, after which the module's state and the random numbers are as they were."""
-        with isolate_rng(), restoring(self.module, parameters), evaluating(self.model):
+        with (
+            isolate_rng(),
+            restoring(self.module, parameters),
+            evaluating(self.model),
+            torch.compiler.set_stance("force_eager"),  # compiled code would not see the taps
+        ):
             yield
 
     def problem(self, batch: Any, layers: Collection[str]) -> str | None:

@@ -124,7 +124,8 @@ class FinalLayers:
                 return taps.record(call.model, call.inputs(batch).map(Tensor.clone), [tap], stop=True)[1][tap].float()
 
         ours = theirs = features(self.call)
-        with suppress(Exception):  # a step that needs its loop, or never reaches the layer, says nothing
+        # A step that needs its loop, or never reaches the layer, says nothing.
+        with self.call.aside(), suppress(Exception):
             theirs = ours if step is None else features(step)
         if step is None or (ours.shape == theirs.shape and (ours - theirs).norm() <= 0.01 * ours.norm()):
             return

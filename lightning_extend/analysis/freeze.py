@@ -107,12 +107,12 @@ def freeze_graph(
 
     Args:
         protect: Submodules, as ``named_modules()`` names them.
-        loader: Batches to trace, or one input: a tensor or a mapping.
+        loader: Batches to trace, or one batch: a tensor, a tuple or a mapping.
         batches: How many to trace. A branch that none of them takes is not seen.
     """
     model, names = unwrapped(model), protected_names(protect)
     with isolate_rng():
-        sample = [loader] if isinstance(loader, Tensor | Mapping) else list(islice(loader, batches))
+        sample = [loader] if isinstance(loader, Tensor | Mapping | tuple) else list(islice(loader, batches))
     result = plan_freeze(call_for(model, names, sample, io or ModelIO()), names, sample)
     result.apply(model)
     return result

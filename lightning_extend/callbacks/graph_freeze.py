@@ -72,9 +72,8 @@ class GraphFreeze(ResultCallback):
         self._undo.callback(vars(strategy).pop, "setup", None)
 
     def _freeze(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for name in self.protect:
-            floats = [p.dtype for key, p in pl_module.named_parameters() if key.startswith(name)]
-            refuse_settings(trainer, registered=True, dtype=floats[0] if floats else torch.float32)
+        floats = (p.dtype for p in pl_module.parameters() if p.is_floating_point())
+        refuse_settings(trainer, registered=True, dtype=next(floats, torch.float32))
         trainer.strategy.model_to_device()
         batches = first_batches(training_data(trainer, self.loader, "GraphFreeze(loader=...)"), pl_module, self.batches)
         with precision(trainer):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 
 LEVELS = (0.5, 0.1)  # of a smooth cycle's peak; the end of the cycle is its third boundary
+SLIGHT = 0.97  # a smaller drop is part of a smooth schedule, even after a rest
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Stages:
         if rate > before:
             restart, self.falling, self.smooth, self.peak = self.falling, False, False, rate
             return restart
-        sudden = rested or (rate <= before / 2 and not self.smooth)
+        sudden = (rested and rate < SLIGHT * before) or (rate <= before / 2 and not self.smooth)
         self.peak = max(self.peak, before)
         self.falling, self.smooth = True, not sudden
         return sudden or any(rate <= level * self.peak < before for level in LEVELS)
@@ -52,4 +53,5 @@ def is_last_validation(trainer: Trainer, epoch_length: float) -> bool:
 
     ahead = (epochs and epochs * steps(epoch_length)) + steps(batch) - steps(done)
     out_of_steps = 0 <= trainer.max_steps < trainer.global_step + ahead
-    return trainer.should_stop or out_of_steps or 0 <= (trainer.max_epochs or -1) <= epoch + epochs
+    stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
+    return stopping or out_of_steps or 0 <= (trainer.max_epochs or -1) <= epoch + epochs

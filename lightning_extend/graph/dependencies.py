@@ -69,7 +69,7 @@ def trace(model: nn.Module, layers: Sequence[str], batches: Iterable[Inputs]) ->
             by_python[layer] |= flow.escaped
         return output
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+    with torch.inference_mode(False), torch.enable_grad():
         for inputs in batches:
             flow.escaped = 0
             with tapped(model, modules) as taps, _Exits(flow), flow:
