@@ -19,4 +19,4 @@ if __name__ == "__main__":
                 os.chdir(folder)
                 torch.manual_seed(0)
                 case(folder)
-                print(f"passed {name}.{key}", flush=True)
+                print(f"passed {name}.{key}\n", end="", flush=True)  # one write, or the ranks' lines interleave
