@@ -1,16 +1,19 @@
 import copy
 import warnings
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
+import yaml
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import lightning_extend as lx
-from tests import tiny
+from lightning_extend.cli import main
+from tests import files, tiny
 
 ADAM = partial(torch.optim.Adam, lr=2e-2)
 
@@ -234,6 +237,8 @@ def test_grow_stops_at_the_first_step_that_fails(trainable, force):
     module.save("saved")
     for model in (module, module.export(), lx.load("saved", base)):
         same(model(X), exports[-1 if force else 0](X))
+    with pytest.raises(lx.ExtendError, match="trained already"):
+        lx.grow(module, TRAIN, VAL)
 
 
 def test_grow_tests_each_step_on_rows_that_nothing_else_read():
@@ -264,3 +269,26 @@ def test_growth_that_keeps_nothing_still_saves():
     recipe = lx.AddLayer(base, "0", optimizer=partial(torch.optim.SGD, lr=0))
     lx.grow(recipe, TRAIN, VAL, trainer=tiny.trainer).save("saved")
     same(lx.load("saved", base).export().state_dict(), base.state_dict())
+
+
+def test_the_yaml_example():
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    names = ["negative", "positive"]
+    files.save_text_model("base", names)  # for its tokenizer
+    config = DistilBertConfig(vocab_size=64, dim=16, n_heads=2, hidden_dim=16, id2label=dict(enumerate(names)))
+    DistilBertForSequenceClassification(config).save_pretrained("base")
+    files.write_table("reviews.csv", files.text_rows(names, 30))
+    job = yaml.safe_load((Path(__file__).parents[1] / "examples/grow.yaml").read_text())
+    job["model"]["init_args"]["base"]["init_args"]["name"] = "base"
+    job["model"]["init_args"]["force"] = True
+    job["trainer"] = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False}
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+    assert main(["fit", "--config", "job.yaml"]) == 0
+    module = lx.load("runs/grow/extension", lx.data.transformers_model("base"))
+    assert [name.removeprefix("distilbert.transformer.layer.") for name in module.names] == [
+        "5.inserted_0",
+        "4.inserted_0",
+        "5.inserted_1",
+    ]
+    assert all(layer.branch[2].weight.any() for layer in module.learned["layers"])

@@ -148,7 +148,7 @@ def _free_name(model: nn.Module, place: str) -> str:
     path = [layer_of(place)]
     holder = find_layer(model, path[0])
     while isinstance(holder, CONTAINERS) and len(holder):
-        name, holder = list(holder._modules.items())[0 if place.endswith(INPUT) else -1]  # type: ignore[assignment]
+        name, holder = list(holder._modules.items())[0 if place.endswith(INPUT) else -1]
         path.append(name)
     if isinstance(holder, CONTAINERS):
         raise ExtendError(f"{'.'.join(path)!r} is an empty container. Choose the layer before it.")

@@ -156,7 +156,8 @@ class AddLayer(Inserted):
         return contest(torch.stack(gather(sums)).sum(0))
 
     def on_validation_start(self) -> None:
-        self._sums, self._candidate, self._unpadded = torch.zeros(5, dtype=torch.float64), {}, Unpadded()
+        self._sums, self._unpadded = torch.zeros(5, dtype=torch.float64), Unpadded()
+        self._candidate: dict[str, Tensor] = {}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
         if self._fitting and not self._candidate:  # here, while a WeightAveraging has its weights swapped in

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from ..analysis.growth import Growth, Step
 from ..errors import ExtendError
 from ..graph.modes import evaluating
+from ..graph.surgery import Insertion
 from ..reporting.log import publish
 from ..reporting.terminal import show
 from .add_layer import AddLayer
@@ -50,13 +51,18 @@ def grow(
     """
     if not isinstance(module, AddLayer) or not module.after:
         raise ExtendError("grow takes the recipe of a step first: grow(AddLayer(base, after=...), train, val).")
+    if module.trained:
+        raise ExtendError(
+            "This AddLayer is trained already. To grow it further, make its export the base of a new one."
+        )
     if steps < 1 or patience < 1:
         raise ExtendError(f"steps={steps} and patience={patience} must be 1 or more.")
     if val is None or val == []:
         raise ExtendError("grow needs a validation loader, to stop each step's training.")
     val, shares = _held_out(train, val, development, steps)
 
-    network, insertions, record = module.original, [], Growth([], "development", module.task == "regression")
+    insertions: list[Insertion] = []
+    network, record = module.original, Growth([], "development", module.task == "regression")
     shared = ("block", "trainable", "task", "distill", "links", "force", "cache", "io", "optimizer", "lr_scheduler")
     for place, share in zip(islice(cycle(module.after), steps), shares, strict=True):
         step = _Step(network, place, **{name: getattr(module, name) for name in shared})

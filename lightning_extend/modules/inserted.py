@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError, listing
 from ..graph.modes import device_of, evaluating, private_copy
 from ..graph.surgery import Insertion, attach, insert, reached
+from ..graph.taps import layer_of
 from ..model.extended import ExtendedModel
 from ..model.losses import Task, check_choice
 from ..model.names import class_names_of
@@ -50,6 +52,11 @@ class Inserted(Extender):
     def names(self) -> list[str]:
         """The new layers' names in ``network``."""
         return [insertion.name for insertion in self.insertions]
+
+    @property
+    def trained(self) -> bool:
+        state = self.model.state_dict()
+        return any(isinstance(x, Tensor) and not x.equal(state[key].cpu()) for key, x in self._untrained.items())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -109,6 +116,18 @@ class Inserted(Extender):
         if not batches:
             raise ExtendError("There is no batch to size the new layer from. Give example=, or data to fit on.")
         return batches[0]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.trainable == "all" and getattr(self.trainer.strategy, "_layer_sync", None):
+            layers = self.model.named_modules()
+            norms = {name for name, layer in layers if isinstance(layer, _BatchNorm)}
+            hosts = {layer_of(place) for place in self.after if isinstance(place, str)} & norms
+            if hosts:
+                raise ExtendError(
+                    f"sync_batchnorm replaces {listing(sorted(hosts))}, and the new layer would go with it. "
+                    "Insert after the next layer, or leave sync_batchnorm off."
+                )
 
     def configure_model(self) -> None:
         if self.model is not self.original and not self._fitting:

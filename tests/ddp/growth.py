@@ -32,3 +32,8 @@ def case_grow(folder):
     assert [step.contest.labels for step in module.results[0].steps] == [51, 51]
     assert error(module, x, y) < error(base, x, y)
     assert len(set(gather(fingerprint(module.export().state_dict())))) == 1
+
+
+def case_sync_batchnorm_cannot_drop_the_layer(folder):
+    with pytest.raises(lx.ExtendError, match="replaces '1'"):
+        trainer(sync_batchnorm=True).fit(lx.AddLayer(tiny.mlp(), "1", trainable="all", force=True), TRAIN)
