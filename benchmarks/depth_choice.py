@@ -46,8 +46,8 @@ def photos(data: Path, rotate: bool) -> tuple[nn.Module, Rows]:
 
 # The model and its rows, the number of classes, and the sizes of the training and test sets.
 TARGETS: dict[str, Any] = {
-    "category": (reviews, 2, 800, 800),
-    "label": (lambda data: photos(data, False), 100, 4000, 2000),
+    "category": (reviews, 2, 600, 800),
+    "label": (lambda data: photos(data, False), 100, 3000, 2000),
     "rotation": (lambda data: photos(data, True), 4, 3000, 2000),
 }
 
@@ -68,7 +68,7 @@ def main() -> None:
     for name, extension in {"default": None, "head": lx.Head()}.items():
         start = time.process_time()
         module = lx.AddOutput(model, classes, "multiclass", name=name, extension=extension)
-        L.Trainer(max_epochs=10, enable_model_summary=False, **quiet).fit(module, loader)
+        L.Trainer(max_epochs=5, enable_model_summary=False, **quiet).fit(module, loader)
         print(module.probe or "")
         print(f"{name}: {type(module.extension).__name__} on {module.addition.layout.taps}")
         print(f"fitted in {time.process_time() - start:.0f} CPU seconds")

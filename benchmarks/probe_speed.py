@@ -73,7 +73,7 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--rows", type=int, default=1024)
+    parser.add_argument("--rows", type=int, default=512)
     options = parser.parse_args()
     for name in options.models:
         torch.manual_seed(0)

@@ -1,6 +1,6 @@
 """Every class added ten at a time to a bare encoder: Prototypes against three peers, on frozen features.
 
-python -m benchmarks.prototypes DATA [--draws N]
+python -m benchmarks.prototypes DATA [--sets banking77 cifar100] [--draws N]
 """
 
 import argparse
@@ -54,7 +54,7 @@ def ranpac(x: Tensor, y: Tensor, test: Tensor) -> list[Tensor]:
     projection = torch.randn(x.shape[1], RANPAC_WIDTH, generator=torch.Generator().manual_seed(0))
     hidden, unseen = (x @ projection).relu(), (test @ projection).relu()
     gram, moments = hidden.T @ hidden, hidden.T @ F.one_hot(y).float()
-    penalties = gram.diagonal().mean() * torch.tensor([0.3, 1, 3, 10, 30])
+    penalties = gram.diagonal().mean() * torch.tensor([0.03, 0.1, 0.3, 1])
     factors = (torch.linalg.cholesky(gram + penalty * torch.eye(RANPAC_WIDTH)) for penalty in penalties)
     return [unseen @ torch.cholesky_solve(moments, factor) for factor in factors]
 
@@ -62,10 +62,11 @@ def ranpac(x: Tensor, y: Tensor, test: Tensor) -> list[Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--sets", nargs="+", choices=ENCODERS, default=list(ENCODERS))
     parser.add_argument("--draws", type=int, default=5)
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    for name in ENCODERS:
+    for name in options.sets:
         (x, y, names), (test, truth, _) = (features(options.data, name, split) for split in ("train", "test"))
         found = defaultdict(list)
         # The peers do not depend on the order of the classes. Each gets the setting that is best on the test set.

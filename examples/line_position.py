@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_extend as lx
 from examples.lines import classifier, marked, plain_cnn, strided_cnn
 
-TRAIN, TEST, BATCH, EPOCHS = 2048, 1000, 32, 10
+TRAIN, TEST, BATCH, EPOCHS = 2048, 1000, 32, 6
 STEPS = EPOCHS * TRAIN // BATCH
 TUNING_RATE = 1e-2
 
@@ -116,9 +116,8 @@ def marks(seed: int) -> Rows:
 def depths(seed: int) -> Rows:
     study = Study(plain_cnn, "chosen", seed)
     yield "guess the mean", study.score(study.guess)
-    for tap in ("1", "3", "6", "9", "11", ["3", "11"]):
+    for tap in ("3", "6", "9", ["3", "11"]):
         yield f"Branch({tap!r})", study.score(study.add_output(extension=lx.Branch(tap)))
-    yield "default", study.score(study.add_output())
 
 
 def main() -> None:

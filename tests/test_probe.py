@@ -1,5 +1,6 @@
 import json
 from itertools import count
+from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -14,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 import lightning_extend as lx
 from lightning_extend.analysis import holdout
 from lightning_extend.analysis.summaries import summarise
-from tests import tiny
+from lightning_extend.cli import main
+from tests import files, offline_wandb, tiny
 
 
 def lines(n, seed=0, size=12):
@@ -237,3 +239,18 @@ def test_on_another_module_it_only_reports(tmp_path):
     torch.testing.assert_close(*runs, rtol=0, atol=0)
     assert "probe/0" in (tmp_path / "lightning_logs/version_1/metrics.csv").read_text()
     assert callbacks[0].result.scores["0"] > 0.9
+
+
+def test_the_yaml_example():
+    bert = files.save_text_model(Path("bert"), ["NEGATIVE", "POSITIVE"])
+    for kind, name in enumerate(["dvd", "kitchen"]):
+        files.write_table(f"{name}.csv", [(text,) for text in files.sentences(kind, 30)], ["text"])
+    example = Path(__file__).parents[1] / "examples/depth.yaml"
+    options = [f"--model.base.name={bert}", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
+    options.append(f"--trainer.logger.save_dir={Path.cwd()}")
+    assert main(["fit", "--config", str(example), *options]) == 0
+    logged = offline_wandb.read()
+    table = logged.table("tables/probe")
+    assert [row["choice"] for row in table].count("best") == 1
+    for row in table:
+        assert logged.values(f"probe/{row['layer']}") == [pytest.approx(row["score"], abs=1e-3)]

@@ -73,7 +73,10 @@ class ProbeResult(Result):
     @property
     def located(self) -> bool:
         """Whether the target is a quantity that the best layers tell by where things are."""
-        return self.task == "regression" and any(d.close and d.needs_position for d in self.depths.values())
+        top = max(self.scores.values())
+        # A flattened map is probed whole, and a map only through its summary, so the map may trail a little.
+        good = [d for d in self.depths.values() if d.close or (top < 0.9 and d.score > 0.75 * top)]
+        return self.task == "regression" and any(depth.needs_position for depth in good)
 
     @property
     def head_suffices(self) -> bool:

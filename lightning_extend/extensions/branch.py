@@ -13,9 +13,12 @@ from .spatial import Block, Inlet, Readout, check_layout, fitted, plan_sheets, r
 
 
 def finest(survey: Survey) -> str:
-    """The first place where the example is a map or a sequence: the input itself, unless that is token ids."""
-    taps = [tap for tap in (INPUT, *survey.layers()) if not survey.problem(tap)]
-    return next((tap for tap in taps if len(survey.points[tap].shape or ()) > 2), taps[0])
+    """The tap with the most detail: the input if it is a channels-first image, else the first map or sequence."""
+    shapes = {tap: survey.points[tap].shape or () for tap in (INPUT, *survey.layers()) if not survey.problem(tap)}
+    image = shapes.pop(INPUT, ())
+    if len(image) == 4 and image[1] <= image[3]:
+        return INPUT
+    return next((tap for tap, shape in shapes.items() if len(shape) > 2), INPUT)
 
 
 class Branch(Extension):

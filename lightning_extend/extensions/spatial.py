@@ -137,6 +137,8 @@ class Readout(nn.Module):
         self.heads, self.length = min(max(outputs, 2), 8), length
         self.heat = nn.Linear(width, 3 * self.heads + 1, bias=False)
         self.sharpness = nn.Parameter(torch.zeros(self.heads, 1, 1))
+        # For places that keep to a small part of the sheet, whose weights and bias would otherwise have to be large.
+        self.centre, self.zoom = nn.Parameter(torch.zeros(2, 1)), nn.Parameter(torch.zeros(2, 1))
         self.gate = nn.Parameter(torch.ones(()))
         places, content = 4 * self.heads, 4 * width + extra
         self.mix = nn.Linear(places + content, hidden)
@@ -154,7 +156,8 @@ class Readout(nn.Module):
         spots = spots * (2 * self.sharpness).exp()
         # With both signs, no target has to be learnt as the place where something is absent.
         where = _softmax(torch.cat([spots, -spots], 1), real)
-        places = torch.cat([(where * across).sum((2, 3)), (where * down).sum((2, 3))], 1)
+        places = torch.stack([(where * across).sum((2, 3)), (where * down).sum((2, 3))], 1)
+        places = ((places - 4 * self.centre) * (4 * self.zoom).exp()).flatten(1)
         weights = torch.cat([even, even * across, even * down, _softmax(attention, real)], 1)
         content = (weights.flatten(2) @ cells.flatten(1, 2)).flatten(1) * self.gain
         content = torch.cat([content, extra.to(content.dtype)], 1)
