@@ -180,6 +180,10 @@ def test_an_optimizer_cannot_miss_the_extension(job, capsys):
     checkpoint = torch.load(next(Path("out").rglob("*.ckpt")), weights_only=True)
     assert checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] == 0.25
 
+    # A resumed run's config must lead later commands to its result, not to where it started.
+    assert run("fit", job, f"--ckpt_path={next(Path('out').rglob('*.ckpt'))}", "--trainer.max_epochs=2") == 0
+    assert yaml.safe_load(Path("out/fit.config.yaml").read_text())["ckpt_path"] is None
+
 
 class Blobs(L.LightningDataModule):
     def train_dataloader(self):
@@ -242,6 +246,7 @@ def test_growth_from_yaml():
         ("fit", "--model.new_classes=[positive]", "'positive'"),
         ("fit", "--model.base.name=./", "Cannot load './'"),
         ("fit", "--data.train=gone.csv", "no table at 'gone.csv'"),
+        ("test", "--ckpt_path=test.csv", "test.csv is missing or damaged"),
         ("compare", "--limits.max_drif=0", "no limit 'max_drif'"),
         ("fitt", "--output=out", "Try 'fit'"),
     ],

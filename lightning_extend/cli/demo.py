@@ -32,7 +32,7 @@ def demo() -> None:
     with torch.no_grad():
         guesses = base(x[nines]).argmax(1).bincount()
     print(
-        f"   It has no word for nine: it calls {guesses.max()} of {len(nines)} test nines a {DIGITS[guesses.argmax()]}."
+        f"   It has no word for nine: it calls {guesses.max()} of {len(nines)} test nines {DIGITS[guesses.argmax()]!r}."
     )
 
     print('\n2. Adding the class: Trainer().fit(lx.AddClasses(base, ["nine"]), train, val)')

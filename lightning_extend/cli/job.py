@@ -2,13 +2,15 @@
 
 import inspect
 import json
+import re
+from argparse import SUPPRESS
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import Namespace
+from jsonargparse import DefaultHelpFormatter, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
@@ -63,6 +65,13 @@ class Job:
         print(f"Wrote {self.output / name}")
 
 
+class ShortHelp(DefaultHelpFormatter):
+    """Leaves out the list of every imported subclass, which for ``nn.Module`` runs to pages."""
+
+    def _expand_help(self, action: Any) -> str:
+        return re.sub(r", known subclasses: [^)]*", "", super()._expand_help(action))
+
+
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
@@ -83,7 +92,9 @@ def output_folder(config: Namespace, files: list[Any] | None) -> Path:
 def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
     """Calls a function with the command line's options, and with the config's job if it takes one."""
     parser = LightningArgumentParser(
-        prog=f"lightning-extend {tool.__name__}", description=inspect.cleandoc(tool.__doc__ or "").partition("\n")[0]
+        prog=f"lightning-extend {tool.__name__}",
+        description=inspect.cleandoc(tool.__doc__ or "").partition("\n")[0],
+        formatter_class=ShortHelp,
     )
     parser.add_argument("-c", "--config", action="config", help="A YAML file; later ones override earlier ones.")
     parser.add_function_arguments(tool, skip={"job"}, as_group=False, as_positional=False)
@@ -96,7 +107,7 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
         )
         add_output_argument(parser)
         for name in TRAINING_ONLY:
-            parser.add_argument(f"--{name}", type=dict | int | bool | None, help="==SUPPRESS==")
+            parser.add_argument(f"--{name}", type=dict | int | bool | None, help=SUPPRESS)
     config = parser.parse_args(args)
     output = output_folder(config, config.config) if "job" in takes else Path()
     built = parser.instantiate_classes(config)

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import (
@@ -22,9 +23,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 from ..data.files import FileData
 from ..errors import ExtendError
+from ..model.storage import reading
 from ..modules.extender import Extender
 from ..modules.grow import MAX_EPOCHS, grow
-from .job import EXTENSION, Job, add_output_argument, output_folder
+from .job import EXTENSION, Job, ShortHelp, add_output_argument, output_folder
 from .predictions import PredictionWriter
 
 
@@ -46,7 +48,9 @@ class SaveConfig(SaveConfigCallback):
 
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         path = Path(self.config.output, f"{getattr(stage, 'value', stage)}.config.yaml")
-        self.parser.save(self.config, path, skip_none=False, overwrite=True, multifile=False)
+        config = self.config.clone()
+        config.ckpt_path = None  # a later command would take the checkpoint that fit resumed from for its result
+        self.parser.save(config, path, skip_none=False, overwrite=True, multifile=False)
 
 
 class ExtendCLI(LightningCLI):
@@ -68,6 +72,10 @@ class ExtendCLI(LightningCLI):
         # Each one's parser is slow to build.
         return {name: known[name] for name in self.args[:1] if name in known} or known
 
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        usage = None if "prog" in kwargs else "%(prog)s --config JOB.yaml [options]"  # in place of every Trainer flag
+        return super().init_parser(**kwargs, usage=usage, formatter_class=ShortHelp)
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add_output_argument(parser)
         parser.add_argument("--grow", type=Grow | None, help="Makes fit add an AddLayer's layers one step at a time.")
@@ -75,20 +83,24 @@ class ExtendCLI(LightningCLI):
         parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="For a module of your own.")
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would build the classes that a checkpoint names, in place of the config's."""
+        """Lightning would build the classes that a checkpoint names, in place of the config's. This only reads it."""
+        config = self.config[self.config.subcommand]
+        config.weights_only = config.weights_only is not False  # Lightning would unpickle anything from a URL
+        if config.weights_only and (path := Path(config.ckpt_path or "")).is_file():
+            with reading(path):
+                torch.load(path, map_location="meta", weights_only=True)
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
         self.output = output_folder(config, config.config or self.config.config)
         self.output.mkdir(parents=True, exist_ok=True)  # now, so that a folder that cannot be written costs no run
         config.output = str(self.output)
-        config.trainer.default_root_dir = config.trainer.default_root_dir or config.output
-        config.weights_only = config.weights_only is not False  # Lightning would unpickle anything from a URL
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config[self.subcommand].trainer
+        kwargs["default_root_dir"] = config.default_root_dir or self.output
         if config.logger in (None, True) and not config.barebones:
-            kwargs["logger"] = CSVLogger(config.default_root_dir)
+            kwargs["logger"] = CSVLogger(kwargs["default_root_dir"])
         return super().instantiate_trainer(**kwargs)
 
     def after_instantiate_classes(self) -> None:
@@ -103,8 +115,9 @@ class ExtendCLI(LightningCLI):
                     else "A top-level lr_scheduler needs a top-level optimizer. Add one."
                 )
             self.model.configure_optimizers = MethodType(self._optimizers, self.model)
-        if ours and self.subcommand != "fit" and config.ckpt_path is None:
-            self.model = Job(self.model, self.datamodule, self.output).trained()
+        if ours and self.subcommand != "fit" and (config.ckpt_path is None or Path(config.ckpt_path).is_dir()):
+            self.model = Job(self.model, self.datamodule, self.output, config.ckpt_path).trained()
+            config.ckpt_path = None
         if self.subcommand != "fit":  # which writes no checkpoint
             warnings.filterwarnings("ignore", "The dirpath has changed")
         if isinstance(self.datamodule, FileData) and not self.datamodule.num_workers:
@@ -133,6 +146,7 @@ class ExtendCLI(LightningCLI):
         config.logger = False
         options = vars(self._parser("fit").instantiate_classes(Namespace(trainer=config)).trainer)
         options |= {"logger": self.trainer.loggers or False, "max_epochs": config.max_epochs or MAX_EPOCHS}
+        options |= {"default_root_dir": self.trainer.default_root_dir}
         return self._instantiate_trainer(options | {"enable_checkpointing": bool(config.enable_checkpointing)}, [])
 
     def after_fit(self) -> None:
