@@ -79,7 +79,7 @@ def run(name, module, freeze, protect, train, test, before):
     if freeze is not None:
         freeze(module.base)
     callbacks = [] if freeze else [lx.GraphFreeze(protect)]
-    trainer = L.Trainer(max_epochs=2, accelerator="cpu", callbacks=callbacks, limit_val_batches=0, **QUIET)
+    trainer = L.Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, limit_val_batches=0, **QUIET)
     trainer.fit(module, DataLoader(train, 16, shuffle=True))
     old, new, labels = outputs(module, test)
     learning = sum(p.numel() for p in module.parameters() if p.requires_grad)

@@ -42,6 +42,24 @@ class TwoHeads(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-2, weight_decay=0.1)
 
 
+class Steps(L.LightningModule):
+    """No forward, and a step with side effects."""
+
+    configure_optimizers = TwoHeads.configure_optimizers
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.old_head, self.new_head, self.losses = trunk(), nn.Linear(8, 3), nn.Linear(8, 3), []
+        self.first = state(self)
+
+    def training_step(self, batch, batch_idx):
+        h = self.trunk(batch[0])
+        loss = F.cross_entropy(self.old_head(h) + self.new_head(h), batch[1])
+        self.log("loss", loss)
+        self.losses.append(loss.item())
+        return loss
+
+
 class Classifier(L.LightningModule):
     """``schedule(optimizer)`` gives a scheduler. The default rate is too low to converge."""
 

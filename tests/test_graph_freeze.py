@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_extend as lx
 from tests import tiny
-from tests.heads import TwoHeads, changed, data, state, trunk
+from tests.heads import Steps, TwoHeads, changed, data, state, trunk
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:Be aware that when using")
 X = tiny.blobs(40, 3, seed=5)[0]
@@ -271,24 +271,6 @@ class Late(TwoHeads):
     def configure_model(self):
         self.old_head = linear(3)
         self.first = state(self)
-
-
-class Steps(L.LightningModule):
-    """No forward, and a step with side effects."""
-
-    configure_optimizers = TwoHeads.configure_optimizers
-
-    def __init__(self):
-        super().__init__()
-        self.trunk, self.old_head, self.new_head, self.losses = trunk(), linear(3), linear(3), []
-        self.first = state(self)
-
-    def training_step(self, batch, batch_idx):
-        h = self.trunk(batch[0])
-        loss = F.cross_entropy(self.old_head(h) + self.new_head(h), batch[1])
-        self.log("loss", loss)
-        self.losses.append(loss.item())
-        return loss
 
 
 class ServesOld(Steps):

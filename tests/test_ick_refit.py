@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_extend as lx
 from tests import tiny
-from tests.heads import Classifier, TwoHeads, changed, data, state
+from tests.heads import Classifier, Steps, TwoHeads, changed, data, state
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:Checkpoint directory")
 TRAIN, VAL = tiny.blobs(96, 3), tiny.blobs(64, 3, seed=1)
@@ -255,6 +255,15 @@ def test_inputs_that_the_steps_prepare():
 
     module = Negating()
     assert fit(module).history[-1].after == module.trainer.callback_metrics["val_accuracy"] > 0.9
+
+
+def test_a_module_without_a_forward_is_reached_through_its_step():
+    module = Steps()
+    module.validation_step = module.training_step
+    with pytest.raises(lx.ExtendError, match="Set layer="):
+        fit(module)
+    assert fit(module, refit=lx.ICKRefit("new_head", l2=L2)).accepted
+    assert accuracy(tiny.run(nn.Sequential(module.trunk, module.new_head).eval(), VAL[0]), VAL[1]) > 0.9
 
 
 def test_settings_that_cannot_work():

@@ -60,12 +60,11 @@ class SimilarityResult(Result):
     def verdict(self) -> str:
         scores = self.scores
         settled, lowest = sum(score >= SETTLED for score in scores.values()), min(scores, key=scores.__getitem__)
-        capped = sum(count == self.examples // PER_DIRECTION for count in self.directions.values())
+        most = self.examples // PER_DIRECTION
+        capped = sum(count == most for count in self.directions.values())
         text = f"{settled} of {len(scores)} layers have an SVCCA of {SETTLED} or more with {self.against}."
         text += f" {lowest!r} differs most, at {scores[lowest]:.3f}." * (settled < len(scores))
-        limit = (
-            f" {self.examples:,} examples show only the top {self.examples // PER_DIRECTION} directions of {capped}."
-        )
+        limit = f" For {capped} of the layers, {self.examples:,} examples allow only the top {most} directions."
         return text + limit * bool(capped)
 
     def table(self) -> Table:

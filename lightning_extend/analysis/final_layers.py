@@ -101,8 +101,8 @@ class FinalLayers:
         if len(options) != 1:
             raise ExtendError(
                 f"Found {'several heads' if options else 'no final Linear layer that is being trained'} to re-fit. "
-                f"Set layer= to the head, such as {listing(list(noise)[-3:]) or 'one that is not frozen'}, or "
-                "io=ModelIO(scores=...) to its logits. Frozen and protected layers are never changed."
+                "Set layer= to the classifier's name, or io=ModelIO(scores=...) to its logits. Frozen and protected "
+                f"layers are never changed; the last that learns is {listing(list(noise)[-1:]) or 'none'}."
             )
         ((self.path, (self.blocks, self.classes)),) = options.items()
         self.rest = torch.ones(self.classes, dtype=torch.bool)
