@@ -5,6 +5,7 @@ python -m benchmarks.side_memory [--batch N]
 
 import argparse
 import logging
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -52,14 +53,17 @@ def side_network(base: nn.Module, batch: tuple[Tensor, Tensor]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--batch", type=int, default=16)
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     batch = torch.randn(options.batch, 3, 224, 224), torch.arange(options.batch) % 10
     for name in MODELS:
         base = timm.create_model(name, num_classes=10).eval()
+        floor = peak(partial(torch.no_grad()(base), batch[0]), base)
         side, full = side_network(base, batch), fine_tuning(base, batch)
-        print(f"{name}: fine-tuning {full:.0f} MiB, SideNetwork {side:.0f} MiB, {1 - side / full:.0%} less", flush=True)
+        print(
+            f"{name}, MiB: inference {floor:.0f}, fine-tuning {full:.0f}, side {side:.0f} ({1 - side / full:.0%} less)"
+        )
 
 
 if __name__ == "__main__":

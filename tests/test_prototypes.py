@@ -119,3 +119,10 @@ def test_what_cannot_be_calibrated_is_refused(base):
         added(added(nn.Identity(), "ab", Y < 2, extension=lx.Head(), class_names=[]).export(), "c", Y < 3)
     with pytest.raises(lx.ExtendError, match="0 or more"):
         lx.Prototypes(rank=-1)
+
+
+def test_with_rank_zero_a_class_is_its_mean():
+    module = added(nn.Identity(), "abc", Y < 3, extension=lx.Prototypes(rank=0))
+    z, test = (module.extension.prepare([x], None)[0][:, :-1] @ module.extension.whitening for x in (X, TEST))
+    nearest = torch.cdist(test, torch.stack([z[label == Y].mean(0) for label in range(3)])).argmin(1)
+    assert torch.equal(tiny.run(module, TEST).argmax(1), nearest)

@@ -116,7 +116,7 @@ class ProbeResult(Result):
         names = [name if len(name) <= 24 else "…" + name[-23:] for name in self.depths]
         axes.set_xticks(range(len(names)), map(shorten, names), rotation=45, ha="right", fontsize=8)
         axes.set(ylabel="1 - error / error of guessing", title=self.title)
-        axes.legend(frameon=False)
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
 
 
 def probe_depths(

@@ -80,7 +80,7 @@ class Sample:
                 return summarise(as_grid(x) if patches else x, inputs.mask)
 
         with tapped(self.model, self.flipped) as taps:
-            return taps.record(self.model, inputs, self.flipped, keep, stop=True)[1]
+            return taps.record(self.model, inputs, self.flipped, keep)[1]
 
 
 def _candidates(survey: Survey, io: ModelIO) -> tuple[list[str], str]:

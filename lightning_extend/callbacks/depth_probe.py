@@ -36,7 +36,7 @@ class DepthProbe(ResultCallback):
         super().__init__(io)
         self.task, self.layers, self.max_rows, self.loader = task, layers, max_rows, loader
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step:  # a resumed run has shown it
             return
         ours: Any = pl_module if is_ours(pl_module) else None

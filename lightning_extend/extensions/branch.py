@@ -1,6 +1,7 @@
 """A small network on one depth, or on several at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class Branch(Extension):
         cells = [Inlet.layout(shape, self.plan["patches"])[1] for shape in shapes]
         self.canvas = cells.index(max(cells))
         width = self.width or (16 if max(cells) > 512 else 32 if max(cells) > 128 else 64)
-        self.inlets = nn.ModuleList(Inlet(shape, width, self.plan["patches"]) for shape in shapes)
+        self.inlets: Any = nn.ModuleList(Inlet(shape, width, self.plan["patches"]) for shape in shapes)
         kind = self.inlets[self.canvas].kind
         self.blocks = nn.ModuleList([Block(kind, width), Block(kind, width, dilation=2)])
         self.readout = Readout(width, sum(inlet.channels for inlet in self.inlets), outputs, max(cells))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,13 +43,14 @@ class SideNetwork(Extension):
         order = list(site.survey.points)
         layers = [tap for tap in site.survey.layers() if order.index(tap) < order.index(site.features)]
         # Vectors after the pooling repeat the last features.
-        layers = [tap for tap in layers if math.prod(site.survey.points[tap].shape[2:]) > 1] or layers  # type: ignore[index]
-        spaced = torch.linspace(0, len(layers) - 1, min(RUNGS - 1, len(layers))).round().long().tolist()
-        return [*(layers[i] for i in spaced), site.features]
+        layers = [tap for tap in layers if math.prod((site.survey.points[tap].shape or ())[2:]) > 1] or layers
+        # The end of each stretch, which leaves out the stem's maps: they are the largest by far.
+        ends = [layers[math.ceil(part * len(layers) / (RUNGS - 1)) - 1] for part in range(1, RUNGS) if layers]
+        return list(dict.fromkeys([*ends, site.features]))
 
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
         shapes = [_reduced(torch.empty(1, *shape, device="meta")).shape[1:] for shape in shapes]
-        self.inlets = nn.ModuleList(Inlet(shape, self.width, self.plan["patches"]) for shape in shapes)
+        self.inlets: Any = nn.ModuleList(Inlet(shape, self.width, self.plan["patches"]) for shape in shapes)
         # The side network takes the size of each rung that has positions; a vector is added to every cell.
         self.leaders = [0]
         for index, inlet in enumerate(self.inlets[1:], 1):
