@@ -48,6 +48,7 @@ def test_spare_budget_is_spent_only_on_recall():
     assert calibrate_budget(*rows(old), 2, 0.05).shift == 0
     budget = calibrate_budget(*rows(old, [1.0, -1.0]), 2, 0.05)
     assert (budget.shift, budget.chosen.rate, budget.chosen.recall) == (pytest.approx(-1.5), 0, 1)
+    assert not budget.binds and calibrate_budget(*rows(old, [1.0, -1.0, -9.0]), 2, 0.05).binds
 
 
 def test_the_result_names_the_worst_class_and_its_own_bias():

@@ -22,12 +22,15 @@ from ..model.losses import MISSING
 from ..model.names import class_names_of
 from ..reporting.result import Result, Table, class_labels, shorten
 from ..reporting.terminal import progress
+from ..solvers.rows import Rows
+from ..solvers.softmax import fit_softmax
 from .mixture import log_odds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DOUBT = 0.25  # log-odds per nat by which the old model doubts a row's label
+ROW = 0.5  # the weight of a plain new row's opinion, which errs differently from the mixture's
 LISTED = 1000
 
 
@@ -93,27 +96,41 @@ def audit_labels(
     """
     io = io or ModelIO()
     model = unwrapped(io.get_model(unwrapped(base)))
-    seen = [(x, scores.exp()) for _, x, scores in _read(model, io, examples, "examples")]
-    known, sent = map(torch.cat, zip(*seen, strict=True))
-    features, columns, ids = FeatureTable(memory / 2), [], []
-    for batch, x, scores in _read(model, io, history, "history"):
-        predicted = scores.argmax(1)
+    features, totals, sent, columns, ids = FeatureTable(memory / 2), [], [], [], []
+    for _, x, logits in _read(model, io, examples, "examples"):
+        features.append(x)
+        totals.append(logits.logsumexp(1))
+        sent.append(logits.softmax(1))
+    known = features.rows
+    for batch, x, logits in _read(model, io, history, "history"):
+        scores, predicted = logits.log_softmax(1), logits.argmax(1)
+        totals.append(logits.logsumexp(1))
         labels = io.get_target(batch).cpu().flatten() if io.has_target(batch) else predicted
         if labels.shape != predicted.shape or (labels != labels.long()).any():
             raise ExtendError("The history needs one class id for each row. Set io=ModelIO(target=...) to them.")
         labels = labels.long().where(labels != MISSING, predicted)
         check_labels(labels, scores.shape[1])
-        ids += io.get_ids(batch) or range(features.rows, features.rows + len(x))
+        ids += io.get_ids(batch) or range(len(ids), len(ids) + len(x))
         features.append(x)
         columns.append((labels, predicted, scores.gather(1, labels[:, None])[:, 0]))
     labels, predicted, support = map(torch.cat, zip(*columns, strict=True))
-    with full_precision(known):
-        odds = log_odds(features.tensor(), labels, known, sent.mean(0), -DOUBT * support.clamp(min=-8), memory / 2)
-    return Audit(odds, ids, labels, predicted, support.exp(), class_labels(class_names_of(model), sent.shape[1]))
+    x, shares = features.tensor(), torch.cat(sent).mean(0)
+    with full_precision(x):
+        hint = ROW * _margins(x, torch.cat(totals), known) - DOUBT * support.clamp(min=-8)
+        odds = log_odds(x[known:], labels, x[:known], shares, hint, memory / 2)
+    return Audit(odds, ids, labels, predicted, support.exp(), class_labels(class_names_of(model), len(shares)))
+
+
+def _margins(x: Tensor, totals: Tensor, known: int) -> Tensor:
+    """By how much a new row, fitted to the first ``known`` examples against the rest, beats the old logits together."""
+    is_known = (torch.arange(len(x)) < known).long()
+    l2 = 2e-4 * float(Rows(x).moments()[1].sum())
+    row = fit_softmax(x, is_known, l2, fixed_logits=totals[:, None], weight=1 / is_known.bincount(), tol=1e-4)
+    return (row.requires_grad_(False)(x)[:, 0] - totals)[known:]
 
 
 def _read(model: nn.Module, io: ModelIO, loader: Iterable[Any], name: str) -> Iterator[tuple[Any, Tensor, Tensor]]:
-    """Each batch, with the classifier's input and the log-probabilities, on the CPU."""
+    """Each batch, with the classifier's input and the logits, on the CPU."""
     network = model.base if isinstance(model, ExtendedModel) else model
     tap, device = None, device_of(model)
     for batch in progress(loader, f"Reading the {name}"):
@@ -130,6 +147,6 @@ def _read(model: nn.Module, io: ModelIO, loader: Iterable[Any], name: str) -> It
             raise ExtendError(f"An audit needs one score per row and class; the base gives {tuple(scores.shape)}.")
         if not x.isfinite().all() or not scores.isfinite().all():
             raise ExtendError(f"The base gives NaN or infinite features for a row of the {name}. Check its inputs.")
-        yield batch, x, scores.log_softmax(1)
+        yield batch, x, scores
     if tap is None:
         raise ExtendError(f"The loader `{name}` has no rows. An audit needs labelled history and a few known examples.")

@@ -32,7 +32,7 @@ class Budget(Result):
 
     Attributes:
         shift: Subtract it from every new logit.
-        binds: Whether the new logits had to be lowered.
+        binds: Whether the budget is what holds recall back.
         chosen: The figures at ``shift``, on the rows that chose it.
         curve: The same over the whole range of shifts, zero included.
         examples: The number of old-class calibration rows.
@@ -44,6 +44,7 @@ class Budget(Result):
 
     limit: float
     confidence: float
+    binds: bool
     chosen: TradeOff
     curve: list[TradeOff]
     examples: int
@@ -54,19 +55,17 @@ class Budget(Result):
         return self.chosen.shift
 
     @property
-    def binds(self) -> bool:
-        return self.shift > 0
-
-    @property
     def unshifted(self) -> TradeOff:
         return next(point for point in self.curve if point.shift == 0)
 
     def status(self) -> Status:
-        return "warn" if self.chosen.recall < self.unshifted.recall / 2 or self.untested else "ok"
+        now, before = self.chosen, self.unshifted
+        costly = now.recall < 0.75 * before.recall or now.precision < 0.75 * before.precision
+        return "warn" if costly or self.untested else "ok"
 
     def verdict(self) -> str:
         now, before = self.chosen, self.unshifted
-        moved = f"{'lowered' if self.binds else 'raised'} by {abs(self.shift):.3g}" if self.shift else "unchanged"
+        moved = f"{'lowered' if self.shift > 0 else 'raised'} by {abs(self.shift):.3g}" if self.shift else "unchanged"
         text = (
             f"With the new logits {moved}, at most {100 * self.limit:g}% of unseen old examples go to a new class, "
             f"with {100 * self.confidence:g}% confidence. Measured on the rows that chose the shift: "
@@ -75,7 +74,8 @@ class Budget(Result):
         if now.worst_class is not None:
             text += f", and {shorten(now.worst_class)} is hit worst ({now.worst_rate:.1%})"
         if not math.isnan(now.recall):
-            text += f"; new-class recall is {now.recall:.1%} ({before.recall:.1%} with no shift)"
+            text += f"; new-class recall is {now.recall:.1%} at a precision of {now.precision:.1%}"
+            text += f" ({before.recall:.1%} at {before.precision:.1%} with no shift)" if self.shift else ""
         return text + (f". Old classes untested: {len(self.untested):,}." if self.untested else ".")
 
     def scalars(self) -> dict[str, float]:
@@ -125,7 +125,7 @@ def calibrate_budget(
 ) -> Budget:
     """The shift of the new logits that gives the highest new-class recall within a limit on cannibalisation.
 
-    The new logits are raised only as far as that gains recall on these rows.
+    Spare budget raises the new logits, but only if that gains recall on these rows.
 
     Args:
         scores: Joined logits, (examples, classes), of rows that no fit has seen, drawn like the traffic to come.
@@ -158,10 +158,12 @@ def calibrate_budget(
 
     # The row at the bound must stay old however the subtraction rounds.
     rounding = max(torch.finfo(scores.dtype).eps, 1e-6) * float(top_old.abs().max() + top_new.abs().max()) + 1e-12
-    shift = float(taken[_allowed(len(taken), limit, confidence)]) + rounding
-    if shift < 0:
-        gains = recalled[(recalled > shift) & (recalled <= 0)]
-        shift = max(shift, float(gains.min() + taken[taken < gains.min()][0]) / 2) if len(gains) else 0.0
+    shift = bound = float(taken[_allowed(len(taken), limit, confidence)]) + rounding
+    gains = recalled[(recalled > bound) & (recalled <= 0)]
+    if bound < 0 and not len(gains):
+        shift = 0.0
+    elif bound < 0 and recalled.min() > bound:  # all that can be recalled is, with budget to spare
+        shift = max(bound, float(gains.min() + taken[taken < gains.min()][0]) / 2)
 
     names = class_labels(class_names, scores.shape[1])
     victims, sizes = labels[old][order], labels[old].bincount(minlength=num_old)
@@ -176,7 +178,7 @@ def calibrate_budget(
     ranks = torch.logspace(0, math.log10(len(taken)), 60).round().long().clamp(max=len(taken)) - 1
     curve = [at(value) for value in sorted({0.0, shift, *taken[ranks].tolist()}, reverse=True)]
     untested = [name for name, size in zip(names, sizes.tolist(), strict=False) if not size]
-    return Budget(limit, confidence, at(shift), curve, len(taken), untested)
+    return Budget(limit, confidence, shift == bound, at(shift), curve, len(taken), untested)
 
 
 def _allowed(examples: int, limit: float, confidence: float) -> int:

@@ -24,7 +24,7 @@ class Classes(NamedTuple):
     counts: Tensor
 
 
-def log_odds(features: Tensor, labels: Tensor, known: Tensor, sent: Tensor, doubt: Tensor, memory: float) -> Tensor:
+def log_odds(features: Tensor, labels: Tensor, known: Tensor, sent: Tensor, hint: Tensor, memory: float) -> Tensor:
     """For each row, the log-odds that it is of the class of ``known``.
 
     Args:
@@ -32,7 +32,7 @@ def log_odds(features: Tensor, labels: Tensor, known: Tensor, sent: Tensor, doub
         labels: The old class that each row is filed under.
         known: (examples, width).
         sent: The old model's mean probabilities for the known examples: where such rows would have been filed.
-        doubt: Log-odds to add to each row.
+        hint: Log-odds to add to each row.
         memory: GiB for the whitened features.
     """
     rows, known = _whitened(Rows(features), labels, known, len(sent), memory)
@@ -57,7 +57,7 @@ def log_odds(features: Tensor, labels: Tensor, known: Tensor, sent: Tensor, doub
         )
         if step:
             shares = (moved.counts + 2 * sent + 0.05 / len(sent)) / (filed.counts + 2)
-        prior = shares.clamp(max=0.9).logit()[labels] + doubt
+        prior = shares.clamp(max=0.9).logit()[labels] + hint
         if step < ROUNDS - 1:
             evidence = _evidence(Rows(x), y, belief[shortlist], classes, trust, spread)
             belief[shortlist] = (prior[shortlist] + evidence).sigmoid()
@@ -117,4 +117,4 @@ def _evidence(rows: Rows, labels: Tensor, belief: Tensor, classes: Classes, trus
         filed = distance.gather(1, own)[:, 0]
         evidence[part] = nearest.lerp(filed.where(filed.isfinite(), nearest), 1 - RIVAL) - distance[:, -1]
     # Tempered, as real features are not Gaussian and their many dimensions are no independent witnesses.
-    return evidence * (min(rows.width, math.sqrt(10 * rows.width)) / (2 * spread))
+    return evidence * (min(rows.width, math.sqrt(6 * rows.width)) / (2 * spread))

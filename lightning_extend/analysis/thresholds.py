@@ -28,7 +28,7 @@ class Rule(NamedTuple):
     """One threshold, carried. An action is a row and the class that it is acted on as."""
 
     name: str
-    status: Literal["kept", "unreachable", "untested"]
+    status: Literal["kept", "exceeded", "unreachable", "untested"]
     old_threshold: float
     threshold: float
     old: float  # the kept quantity under the old model,
@@ -65,10 +65,10 @@ class CarriedThresholds(Result):
         return [rule.name for rule in self.rules if rule.status == "untested"]
 
     def status(self) -> Status:
-        return "ok" if all(rule.status == "kept" for rule in self.rules) else "warn"
+        return "ok" if all(rule.status in ("kept", "exceeded") for rule in self.rules) else "warn"
 
     def verdict(self) -> str:
-        kept, untested = sum(rule.status == "kept" for rule in self.rules), len(self.untested)
+        kept, untested = sum(rule.status in ("kept", "exceeded") for rule in self.rules), len(self.untested)
         lost, gained = sum(r.lost_untouched for r in self.rules), sum(r.gained_untouched for r in self.rules)
         return (
             f"Thresholds that keep their {self.keep}: {kept} of {len(self.rules)}"
@@ -215,6 +215,8 @@ def _carry(rows: _Rows, index: int | None, name: str, threshold: float, keep: Ke
             best = gap == gap[gap >= 0].min()
         chosen = int(cuts[best][(lost + gained)[cuts[best]].argmin()])
         status = "kept" if value[chosen] >= target else "unreachable"
+        if keep == "precision" and chosen == len(p) and value[chosen] > target + 1 / actions[chosen]:
+            status = "exceeded"  # however low the threshold goes
     carried = threshold
     if chosen != untouched:  # with every candidate taken, go no lower than the evidence does
         carried = float((above[chosen] + below[chosen]) / 2 if chosen < len(p) else 0.999 * above[chosen])
