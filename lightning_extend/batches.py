@@ -163,7 +163,7 @@ def bind(model: nn.Module, value: Any) -> Inputs:
         return value
     # A wrapper that passes its arguments on names the module that receives them.
     receiver = getattr(model, "receiver", model)
-    names, open_ended = _parameters(type(getattr(receiver, "_orig_mod", receiver)))
+    names, open_ended = _parameters(type(getattr(receiver, "_orig_mod", receiver)).forward)
     if isinstance(value, tuple | list):
         if "attention_mask" in names[1 : len(value)]:
             return Inputs((value[0],), dict(zip(names[1:], value[1:], strict=False)))
@@ -195,8 +195,8 @@ def tensors_in(output: Any) -> dict[str, Tensor]:
 
 
 @lru_cache
-def _parameters(kind: type[nn.Module]) -> tuple[list[str], bool]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def _parameters(forward: Callable[..., Any]) -> tuple[list[str], bool]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
 

@@ -53,7 +53,7 @@ def _explained(error: BaseException | None) -> str | None:
     if isinstance(error, ExtendError | PermissionError | FileExistsError | FileNotFoundError | NotADirectoryError):
         return str(error)
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
-        return f"This needs {error.name}. Run: pip install 'lightning-extend[{EXTRAS[error.name]}]'"
+        return f"This needs {error.name}. Install this package with its '{EXTRAS[error.name]}' extra."
     return None if error is None else _explained(error.__cause__)
 
 

@@ -53,6 +53,8 @@ class ExtendedModel(nn.Module):
         return self.base_names + [name for addition in self.additions for name in addition.class_names]
 
     def train(self, mode: bool = True) -> Self:
+        if not mode:
+            super().train(False)
         self.training = mode
         return self
 

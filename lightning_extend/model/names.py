@@ -19,6 +19,11 @@ def class_names_of(model: nn.Module) -> list[str] | None:
     return None if names is None else [str(name) for name in names]
 
 
+def is_encoder(model: nn.Module) -> bool:
+    """Whether Transformers or timm built the model with no head. Its config may name classes all the same."""
+    return getattr(model, "base_model", None) is model or getattr(model, "num_classes", None) == 0
+
+
 def _imagenet_names(config: dict[str, Any]) -> list[str] | None:
     from timm.data import ImageNetInfo, infer_imagenet_subset
 

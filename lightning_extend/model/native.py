@@ -71,7 +71,7 @@ def merge(model: ExtendedModel) -> nn.Module:
             reason = f"{layout.name!r} is not a linear Head on the classifier's input"
         else:
             continue
-        raise ExtendError(f"No native export is possible: {reason}. Use export(), then torch.export or ONNX.")
+        raise ExtendError(f"No native export is possible: {reason}. Export it as a torch.export program or as ONNX.")
     assert classifier is not None
     copied: Any = private_copy(model)
     copied.taps.remove(copied.base)
@@ -96,8 +96,10 @@ def merge_rounding(model: ExtendedModel, merged: nn.Module, inputs: Inputs | Non
             layer: Any = model.base.get_submodule(name)
             shape = (64, *layer.weight.shape[1:])
             features = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(layer.weight)
-            before = model.assemble(layer(features), {name + INPUT: features}, Inputs((features,), {}))
-            after = merged.get_submodule(name)(features)
+            before, after = layer(features), merged.get_submodule(name)(features)
+            if not model.additions[-1].extension.plan["dense"]:
+                before, after = before.flatten(1), after.flatten(1)
+            before = model.assemble(before, {name + INPUT: features}, Inputs((features,), {}))
     change = (after.double() - before.double()).abs().movedim(class_axis(before), 0)
     return float(change[:old].max()), float(change[old:].max()) if len(change) > old else 0.0
 

@@ -40,7 +40,8 @@ class Split:
     @torch.no_grad()
     def frozen(self, inputs: Inputs) -> list[Tensor]:
         """The frozen work as a flat list, for a cache. Without the old scores the base stops at the deepest tap."""
-        original, found, tail = self.original, {}, []
+        found: dict[str, Tensor] = {}
+        original, tail = self.original, []
         if self.old:
             output, found = original.record(inputs, tuple(self.taps))
             tail = [] if self.classifier is None else [found[self.classifier + INPUT]]

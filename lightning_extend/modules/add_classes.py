@@ -21,6 +21,7 @@ from ..graph.taps import INPUT
 from ..model.addition import Addition
 from ..model.extended import join
 from ..model.losses import MISSING, as_target, check_choice, check_labels
+from ..model.names import is_encoder
 from ..model.split import Scores, Trainable
 from ..reporting.log import publish
 from ..reporting.terminal import show
@@ -101,6 +102,8 @@ class AddClasses(Adder):
                 twice = next(name for name in names if names.count(name) > 1)
                 raise ExtendError(f"class_names lists {twice!r} twice. Give each class its own name.")
             self.original.base_names = names[: -len(added)] if added and names[-len(added) :] == added else names
+        elif is_encoder(self.network):
+            self.original.base_names = []
         check_names(self.original.class_names or added, new_classes)
         self.task, self.new_classes = task, list(new_classes)
         self.max_cannibalisation, self.may_take, self.replay = max_cannibalisation, may_take, replay

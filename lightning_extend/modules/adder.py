@@ -113,8 +113,17 @@ class Adder(Attached):
 
     def configure_model(self) -> None:
         super().configure_model()
-        if self._trainer is None or self.trainer.state.fn != "fit":
-            return
+        if self._fitting:
+            self._get_ready()
+
+    def rebuild(self, description: dict[str, Any]) -> None:
+        before = self.model
+        super().rebuild(description)
+        if self.model is not before and self._resumed and self._fitting:  # the checkpoint's structure is another
+            self._restore()
+            self._get_ready()
+
+    def _get_ready(self) -> None:
         if hasattr(self.extension, "solve") and (self.trainable != "extension" or self.task != "multiclass"):
             raise ExtendError(
                 f"{type(self.extension).__name__} tells classes apart, and takes no gradient steps. "

@@ -181,9 +181,9 @@ class Attached(Extender):
         self.learn(**parts)
 
     def configure_model(self) -> None:
-        trainer = self._trainer
-        if trainer is None or trainer.state.fn != "fit":
+        if not self._fitting:
             return
+        trainer = self.trainer
         trainer.precision_plugin.convert_module(self.to(trainer.strategy.root_device))
         loader = train_loader(trainer)
         if isinstance(loader, Mapping | list | tuple):

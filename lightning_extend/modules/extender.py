@@ -124,6 +124,10 @@ class Extender(LightningModule):
 
     # Lightning's hooks.
 
+    @property
+    def _fitting(self) -> bool:
+        return self._trainer is not None and self._trainer.state.fn == "fit" and self._trainer.state.status == "running"
+
     def configure_callbacks(self) -> list[Any]:
         # The last hook before Lightning would warn of a validation_step that has no loader.
         vars(self).pop("validation_step", None)

@@ -106,10 +106,6 @@ class Inserted(Extender):
         self.rebuild(self.describe() | {"layers": list(map(asdict, insertions))})
         self.model.load_state_dict(network.state_dict())
 
-    @property
-    def _fitting(self) -> bool:
-        return self._trainer is not None and self.trainer.state.fn == "fit" and self.trainer.state.status == "running"
-
     def _sample(self) -> Any:
         loader = train_loader(self.trainer) if self._fitting else next(iter(val_loaders(self.trainer).values()), None)
         batches = list(Pass([] if loader is None else loader, self, shard=False, shuffle=True, limit=1))

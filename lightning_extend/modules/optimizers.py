@@ -36,7 +36,7 @@ def configure(
         built = optimizer([parameter for parameters, _ in groups for parameter in parameters])
     if lr_scheduler is not None:
         scheduler = lr_scheduler(built)
-        config = {
+        config: dict[str, Any] = {
             "scheduler": scheduler,
             "interval": "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch",
         }

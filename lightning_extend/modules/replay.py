@@ -42,5 +42,8 @@ def replayed(model: ExtendedModel, taps: list[str]) -> tuple[Tensor, Tensor, Ten
         return None
     x = torch.stack([row for row, _ in stored])
     layer: Any = model.base.get_submodule(model.classifier.name)
-    scores = [layer(x.to(layer.weight.dtype)), *(addition([x], Inputs((x,), {})) for addition in steps)]
+    scores = [
+        layer(x.to(layer.weight).view(len(x), *layer.weight.shape[1:])).flatten(1),
+        *(addition([x], Inputs((x,), {})) for addition in steps),
+    ]
     return x, torch.cat(scores, 1), torch.tensor([ids[name] for _, name in stored], device=x.device)

@@ -12,7 +12,7 @@ from ..graph.pooling import token_mask
 from .feed import Feed
 from .ranks import gather
 
-ROWS = 256
+ROWS, BYTES = 256, 2**27
 
 
 class Sample(NamedTuple):
@@ -38,7 +38,8 @@ def take_sample(feed: Feed, loader: Any) -> Sample:
             scores.append(torch.stack([class_rows(old).amax(1), class_rows(old).mean(1)], 1).float())
         if hidden is not None:
             power = float(hidden.float().square().mean())
-        if (count := count + inputs.size) >= ROWS:
+        count += inputs.size
+        if count >= ROWS or len(seen) * sum(x.nbytes for x in features) >= BYTES:
             break
     first, mask = seen[0]
     tokens = [token_mask(x, mask) is not None for x in first]
