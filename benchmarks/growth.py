@@ -136,11 +136,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds mnist/{train,test}.npz")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--methods", nargs="+", default=[SCRATCH, *RECIPES])
     parser.add_argument("--depths", type=int, nargs="+", default=range(2, DEPTH + 1), help="to train from scratch")
     parser.add_argument("--scratch-lr", type=float, default=1e-2)
-    parser.add_argument("--grown-lr", type=float, default=3e-3)
+    parser.add_argument("--grown-lr", type=float, default=4e-3)
     parser.add_argument(
         "--tuning", action="store_true", help="print development accuracy, and leave the test rows unread"
     )
