@@ -96,7 +96,8 @@ def audit_labels(
     """
     io = io or ModelIO()
     model = unwrapped(io.get_model(unwrapped(base)))
-    features, totals, sent, columns, ids = FeatureTable(memory / 2), [], [], [], []
+    features, totals, sent, columns = FeatureTable(memory / 2), [], [], []
+    ids: list[Any] = []
     for _, x, logits in _read(model, io, examples, "examples"):
         features.append(x)
         totals.append(logits.logsumexp(1))

@@ -99,7 +99,7 @@ class Budget(Result):
         axes.axvline(100 * self.limit, color="grey", linestyle="--", label="budget")
         axes.plot(100 * self.chosen.rate, 100 * self.chosen.recall, "ko", label="chosen")
         axes.plot(100 * self.unshifted.rate, 100 * self.unshifted.recall, "kx", label="no shift")
-        axes.set_xscale("symlog", linthresh=100 / self.examples, linscale=0.3)
+        axes.set_xscale("symlog", linthresh=10 ** math.ceil(math.log10(100 / self.examples)), linscale=0.5)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel="old examples taken (%), on the calibration rows", ylabel="%", xlim=(0, 100))
         figure.legend(loc="outside upper center", ncols=3)

@@ -136,7 +136,7 @@ def carry_thresholds(
         columns.append((*tops[0], *tops[1], labels.cpu()))
     if not columns:
         raise ExtendError("The loader gave no examples to carry the thresholds on.")
-    rows = _Rows(*map(torch.cat, zip(*columns, strict=True)), before.shape[1])
+    rows = _Rows(before.shape[1], *map(torch.cat, zip(*columns, strict=True)))
     if rows.old_p.isnan().any() or rows.new_p.isnan().any():
         raise ExtendError("A model gave NaN scores. Check the loader's inputs.")
     names = class_labels(class_names or class_names_of(unwrapped(new)) or class_names_of(unwrapped(old)), rows.num_old)
@@ -155,12 +155,12 @@ def carry_thresholds(
 
 
 class _Rows(NamedTuple):
+    num_old: int
     old_p: Tensor
     old_class: Tensor
     new_p: Tensor
     new_class: Tensor
     labels: Tensor
-    num_old: int
 
 
 def _by_class(given: Any, names: list[str]) -> list[tuple[int | None, float]]:
@@ -186,7 +186,7 @@ def _carry(rows: _Rows, index: int | None, name: str, threshold: float, keep: Ke
     acted = (rows.old_p > threshold) & (everything if index is None else rows.old_class == index)
 
     def measure(actions: Tensor, right: Tensor) -> Tensor:
-        total = {"precision": actions, "recall": relevant.sum(), "coverage": len(relevant)}[keep]
+        total = {"precision": actions, "recall": relevant.sum(), "coverage": everything.sum()}[keep]
         return (actions if keep == "coverage" else right).double() / total
 
     counts = relevant if keep == "recall" else everything

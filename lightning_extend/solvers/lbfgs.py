@@ -119,7 +119,7 @@ def _search(
 
 
 def _root(slope_at: Callable[[float], float], initial: float) -> float:
-    """Roughly where a rising function is zero, by secants. It is ``initial``, below zero, at zero."""
+    """Roughly where a rising function is zero, by secants. At zero it has the negative value ``initial``."""
     low, high, size = (0.0, initial), None, 1.0
     for _ in range(10):
         slope = slope_at(size)

@@ -141,8 +141,8 @@ def _parameters(rows: Rows, anchor: Tensor | nn.Linear) -> Tensor:
     weights, bias = (anchor, None) if isinstance(anchor, Tensor) else (anchor.weight, anchor.bias)
     if weights.ndim != 2 or weights.shape[1] != rows.width or not weights.isfinite().all():
         raise ExtendError(f"The anchor must be finite and (classes, {rows.width}); it is {tuple(weights.shape)}.")
-    bias = weights.new_zeros(len(weights)) if bias is None else bias
-    return torch.cat([weights, bias[:, None]], 1).to(rows.device, rows.dtype)
+    last = weights.new_zeros(len(weights)) if bias is None else bias
+    return torch.cat([weights, last[:, None]], 1).to(rows.device, rows.dtype)
 
 
 def _shares(rows: Rows, weight: Tensor | None, known: Tensor) -> Tensor:
