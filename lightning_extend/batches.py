@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .errors import ExtendError, listing, nearest
 
@@ -28,8 +28,21 @@ class Inputs(NamedTuple):
         return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
     def rows(self, index: Any) -> "Inputs":
+        """Some of the examples, by a slice or a list of positions."""
         size = self.size
-        return self.map(lambda x: x[index] if x.ndim and len(x) == size else x)
+
+        def pick(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return x[index] if x.ndim and len(x) == size else x
+            if _is_column(x) and len(x) == size:
+                return x[index] if isinstance(index, slice) else [x[i] for i in index]
+            return x
+
+        return Inputs(*tree_map(pick, (self.args, self.kwargs), is_leaf=_is_column))
+
+    def example(self) -> "Inputs":
+        """Two rows: enough to see the batch axis, and some models squeeze a single one away."""
+        return self.rows([0, min(1, self.size - 1)])
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -93,10 +106,13 @@ class ModelIO:
         return next(iter(children.values()))
 
     def get_inputs(self, batch: Any, model: nn.Module) -> Inputs:
+        if isinstance(batch, Inputs):
+            return batch
         if self.inputs is not None:
             return bind(model, _pick(batch, self.inputs, "inputs"))
         if isinstance(batch, Mapping):
-            return bind(model, {key: batch[key] for key in batch if key not in (self.target, self.id, "id")})
+            others = tree_leaves([self.target, self.id, "id"])
+            return bind(model, {key: batch[key] for key in batch if key not in others})
         if isinstance(batch, tuple | list):
             if len(batch) > 2 + isinstance(self.id, int):
                 raise ExtendError(
@@ -128,7 +144,7 @@ class ModelIO:
         return True
 
     def get_ids(self, batch: Any) -> list[Any] | None:
-        if self.id is not None:
+        if self.id is not None and not isinstance(batch, Inputs):
             ids = _pick(batch, self.id, "id")
         else:
             ids = batch.get("id") if isinstance(batch, Mapping) else None
@@ -173,10 +189,10 @@ def bind(model: nn.Module, value: Any) -> Inputs:
     value = {key: value[key] for key in value if key not in TARGET_KEYS}
     tensors = {key: item for key, item in value.items() if isinstance(item, Tensor)}
     named = {key: item for key, item in value.items() if key in names}
-    if named and (names[0] in named or open_ended):
+    if open_ended and (named or not names):
+        return Inputs((), tensors | named)
+    if named and names[0] in named:
         return Inputs((), named)
-    if open_ended and not names:
-        return Inputs((), tensors)
     rest = [item for key, item in tensors.items() if key not in named]
     return Inputs((rest[0],), named) if len(rest) == 1 else Inputs((value,), {})
 
@@ -192,6 +208,11 @@ def tensors_in(output: Any) -> dict[str, Tensor]:
     else:
         items = vars(output).items() if hasattr(output, "__dataclass_fields__") else ()
     return {f"{key}.{path}".rstrip("."): x for key, item in items for path, x in tensors_in(item).items()}
+
+
+def _is_column(value: Any) -> bool:
+    """A plain list with a value for each example, such as lengths."""
+    return isinstance(value, list) and all(isinstance(item, int | float | str) for item in value)
 
 
 @lru_cache

@@ -211,7 +211,7 @@ def test_an_untrained_class_never_wins(base):
 def test_the_budget_holds_on_unseen_data(base, solver):
     def noisy(n, seed):
         x, y = tiny.blobs(n, 4, seed=seed)
-        return x + 2 * torch.randn_like(x), y
+        return x + 3.5 * torch.randn_like(x), y
 
     train, val, (x, y) = tiny.loader(*noisy(400, 0)), tiny.loader(*noisy(2000, 1), 500), noisy(8000, 2)
     free, held = (

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..graph.classifier import Classifier, last_features
 from ..graph.survey import Survey
 
 
@@ -18,6 +19,7 @@ class Site:
         survey: The base's layers on an example; ``survey.layers()`` lists the depths.
         features: The tap of the last features: the classifier's input, if there is a classifier.
         dense: Whether scores are wanted per token or pixel.
+        picked: The classifier, if it scores every token and the model returns one token's scores, as GPT-2 does.
         depths: The probe's score of each depth, if ``wants_probe`` and there is training data to probe.
         best: The depth that the probe chose.
     """
@@ -25,8 +27,14 @@ class Site:
     survey: Survey
     features: str
     dense: bool = False
+    picked: str | None = None
     depths: dict[str, float] = field(default_factory=dict)
     best: str | None = None
+
+    @classmethod
+    def of(cls, survey: Survey, classifier: Classifier | None, dense: bool = False) -> "Site":
+        picked = classifier.name if classifier is not None and classifier.route == "picked" else None
+        return cls(survey, last_features(survey, classifier), dense, picked)
 
 
 class Extension(nn.Module):

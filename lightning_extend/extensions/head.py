@@ -37,6 +37,8 @@ class Head(Extension):
 
     def choose_taps(self, site: Site) -> list[str]:
         self.plan["dense"] = site.dense
+        if self.tap is None and site.picked and not site.survey.problem(""):
+            return [site.features, site.picked, ""]
         return [site.features if self.tap is None else self.tap]
 
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
@@ -50,6 +52,10 @@ class Head(Extension):
         nn.init.zeros_(self.out.bias)
 
     def prepare(self, features: list[Tensor], mask: Tensor | None) -> list[Tensor]:
+        if len(features) == 3:  # the token whose scores the base returned
+            tokens, scores, returned = features
+            place = (scores - returned[:, None]).abs().sum(2).argmin(1)
+            return [tokens.take_along_dim(place[:, None, None], 1)[:, 0]]
         return features if self.plan["dense"] else [pool(features[0], mask)]
 
     def adapt(self, features: list[Tensor], mask: Tensor | None) -> None:

@@ -21,6 +21,8 @@ class LoRA(Adapted):
 
     def targets(self, survey: Survey, layers: list[str]) -> tuple[dict[str, Any], str]:
         modules = dict(survey.model.named_modules())
+        if any(hasattr(module, "lora_A") for module in modules.values()):
+            raise ExtendError("The base has peft layers of its own. Give base.merge_and_unload(), or use Adapter.")
         inside = [tap for tap in survey.points if any(f"{tap}.".startswith(f"{layer}.") for layer in layers)]
         names = [name for name in inside if name in modules and _adaptable(modules[name])]
         if not names:

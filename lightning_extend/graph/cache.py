@@ -86,8 +86,11 @@ class RowCache(Cache):
             return
         if mask is not None and mask.ndim == 2 and mask.shape[1] > 1:
             length = mask.shape[1]
-            padded = example.map(lambda x: x * (torch.arange(length, device=x.device) < length - 1) if x is mask else x)
-            tokens = _same_alone(work, padded, _trimmed(padded.rows(slice(1)), length - 1))
+            # Half of the tokens become padding, so that a base which counts them shows it beyond rounding.
+            real = torch.arange(length, device=mask.device) < (length + 1) // 2
+            padded = example.map(lambda x: x * real if x is mask else x)
+            first = padded.rows(slice(1)).map(lambda x: x[:, real] if x.ndim > 1 and x.shape[1] == length else x)
+            tokens = _same_alone(work, padded, first)
             if tokens is not None and (masks_padding or not any(tokens)):
                 self.on, self.trims, self.tokens = True, True, tokens
                 self.along = [x.ndim > 1 and x.shape[1] == length for x in example.tensors]
@@ -162,15 +165,11 @@ class RowCache(Cache):
             yield list(keys.values()), [tensor[list(keys)].cpu() for tensor in block]
 
 
-def _trimmed(inputs: Inputs, length: int) -> Inputs:
-    return inputs.map(lambda x: x[:, :length] if x.ndim > 1 and x.shape[1] == length + 1 else x)
-
-
 def _same_alone(work: Work, batch: Inputs, first: Inputs) -> list[bool] | None:
     """Whether each result's length follows the input's, or None if the first row's results differ outside its batch."""
-    together = [x[:1].double() for x in work(batch)]
+    together = [x[:1].double() for x in work(batch.map(torch.clone))]
     try:
-        alone = [x.double() for x in work(first)]
+        alone = [x.double() for x in work(first.map(torch.clone))]
     except Exception:  # the base's own code, which may need one length, or more than one row
         return None
     # Half precision rounds differently for each shape of batch.
@@ -180,7 +179,7 @@ def _same_alone(work: Work, batch: Inputs, first: Inputs) -> list[bool] | None:
     tokens = []
     for a, b in zip(together, alone, strict=True):
         tokens.append(a.shape != b.shape and a.ndim > 1 and b.ndim > 1)
-        a = a[:, :-1] if tokens[-1] else a
+        a = a[:, : b.shape[1]] if tokens[-1] else a
         if a.shape != b.shape or not (a - b).norm() <= (5e-2 if half else 1e-3) * a.norm():
             return None
     return tokens

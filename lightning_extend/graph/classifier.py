@@ -12,7 +12,7 @@ from ..errors import ExtendError, listing
 from .survey import Survey
 from .taps import INPUT
 
-Route = Literal["direct", "resized", "indirect"]
+Route = Literal["direct", "resized", "picked", "indirect"]
 
 
 class ReturnsProbabilities(ExtendError):
@@ -23,7 +23,8 @@ class ReturnsProbabilities(ExtendError):
 class Classifier:
     """The final layer, and the way from its output to the scores.
 
-    ``direct``: they are the same. ``resized``: a map, enlarged bilinearly. ``indirect``: pooled or normalised.
+    ``direct``: they are the same. ``resized``: a map, enlarged bilinearly. ``picked``: those of one token.
+    ``indirect``: pooled or normalised.
     """
 
     name: str
@@ -98,6 +99,8 @@ def _route(output: Tensor, scores: Tensor) -> Route | None:
         return "direct"
     if _close(resized(output, scores), scores):
         return "resized"
+    if output.ndim == 3 and scores.ndim == 2 and (output == scores[:, None]).all(2).any(1).all():
+        return "picked"
     return "indirect" if _close(output.log_softmax(class_axis(output)), scores) else None
 
 

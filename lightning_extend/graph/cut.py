@@ -1,6 +1,5 @@
 """Running only the top of a network, from activations that an earlier pass recorded."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Inputs
-from .modes import evaluating
+from .modes import deep_copy, evaluating
 from .survey import Survey
 from .taps import INPUT, Taps, tapped
 
@@ -27,7 +26,7 @@ class Cut(TypedDict):
 def twin(model: nn.Module) -> nn.Module:
     """The same structure on the same weights, so that layers can be swapped or hooked in one and not the other."""
     shared = {id(held): held for module in model.modules() for held in (module._parameters, module._buffers)}
-    return copy.deepcopy(model, shared)
+    return deep_copy(model, shared)
 
 
 def run_above(
@@ -59,14 +58,19 @@ def find_cut(survey: Survey, before: str, until: str) -> Cut:
     # A second batch size, so that a cut cannot pass by an accident of shapes.
     trials = [survey.inputs, survey.inputs.rows([-1, 0, -1])]
     with evaluating(survey.model), tapped(survey.model, [*skipped, until]) as taps:
-        truths = [taps.record(survey.model, inputs, [*skipped, until], stop=True)[1] for inputs in trials]
+        truths = [
+            taps.record(survey.model, inputs.map(torch.clone), [*skipped, until], stop=True)[1] for inputs in trials
+        ]
 
         def holds(recorded: list[str]) -> bool:
             cut = Cut(skipped=skipped, recorded=recorded)
             try:
                 return all(
                     torch.equal(
-                        run_above(taps, survey.model, inputs, cut, {n: truth[n] for n in recorded}, until), truth[until]
+                        run_above(
+                            taps, survey.model, inputs.map(torch.clone), cut, {n: truth[n] for n in recorded}, until
+                        ),
+                        truth[until],
                     )
                     for inputs, truth in zip(trials, truths, strict=True)
                 )

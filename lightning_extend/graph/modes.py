@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,9 +34,34 @@ def private_copy(model: nn.Module) -> nn.Module:
             elif isinstance(value, torch.Tensor) and not value.is_leaf:  # weight_norm and pruning leave these
                 memo[id(value)] = value.detach().clone()
     with torch.inference_mode(False):
-        clone = copy.deepcopy(model, memo)
+        clone = deep_copy(model, memo)
     clone.zero_grad()
     return clone.eval()
+
+
+def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    clone = copy.deepcopy(model, memo)
+    for module in clone.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            hooks.update({key: _rebound(hook, memo) for key, hook in hooks.items()})
+    return clone
+
+
+def _rebound(hook: Any, memo: dict[int, object]) -> Any:
+    """``deepcopy`` shares functions, so a hook's closure would go on writing to the original model."""
+    cells = hook.__closure__ or () if isinstance(hook, FunctionType) else ()
+    held = [cell.cell_contents for cell in cells]
+    if not any(isinstance(value, nn.Module) and id(value) in memo for value in held):
+        return hook
+    closure = tuple(CellType(memo[id(x)]) if id(x) in memo else cell for x, cell in zip(held, cells, strict=True))
+    return FunctionType(hook.__code__, hook.__globals__, hook.__name__, hook.__defaults__, closure)
+
+
+def follow_device(model: nn.Module) -> None:
+    """A LightningModule learns its ``device`` only from a parent that has registered it."""
+    for module in model.modules():
+        if "_device" in vars(module):
+            vars(module)["_device"] = device_of(model)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ class Survey:
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model, self.inputs = model, inputs
         self.points: dict[str, Point] = {}
-        self._last: nn.Module | None = None
+        self._last: tuple[nn.Module, tuple[int, ...]] | None = None
         self._numbers = WeakIdKeyDictionary()
         with evaluating(model), tapped(model, [name for name, _ in model.named_modules()]) as taps:
             self.output = taps.listen(model, inputs, self._listen)
@@ -53,8 +53,8 @@ class Survey:
         self._see(name + INPUT, (args, kwargs))
         output = forward(*args, **kwargs)
         layer = self.model.get_submodule(name)
-        if isinstance(layer, (nn.Linear, *CONVOLUTIONS)):
-            self._last = layer
+        if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) and isinstance(output, Tensor) and not output.is_nested:
+            self._last = layer, tuple(output.shape)
         self._see(name, output)
         return output
 
@@ -70,13 +70,15 @@ class Survey:
             point.edits = 0 if tensor.is_inference() else tensor._version
 
     def _flipped(self, shape: tuple[int, ...]) -> bool:
-        """The channel axis is the one as wide as the last weight layer's output."""
+        """Read from the output of the last weight layer, whose channel axis is known."""
         if self._last is None or len(shape) < 3:
             return False
+        layer, given = self._last
         if len(shape) == 3:
-            return isinstance(self._last, nn.Conv1d) and shape[1] == self._last.out_channels
-        width = self._last.out_features if isinstance(self._last, nn.Linear) else self._last.out_channels
-        return shape[-1] == width and shape[1] != width
+            return isinstance(layer, nn.Conv1d) and shape[1] == given[1]
+        if isinstance(layer, nn.Linear):  # a gate such as squeeze-and-excitation works on vectors, and tells nothing
+            return len(given) > 2 and shape[-1] == given[-1] and shape[1] != given[-1]
+        return shape != given and shape[1:] == (*given[2:], given[1])
 
     def problem(self, tap: str) -> str | None:
         """Why a tap cannot be read, if it cannot."""

@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..batches import Inputs, ModelIO, bind
+from ..batches import TARGET_KEYS, Inputs, ModelIO, bind
 from ..errors import ExtendError, listing
+from ..extensions.adapted import Adapted
 from ..graph.classifier import Classifier, class_axis, resized
-from ..graph.modes import private_copy
+from ..graph.modes import follow_device, private_copy
 from ..graph.taps import Taps
 from .addition import Addition
 
@@ -40,6 +41,7 @@ class ExtendedModel(nn.Module):
         self.io = ModelIO(scores=io.scores, classifier=io.classifier)
         self.base_names = base_names  # empty for a bare encoder, None if unknown
         self.classifier: Classifier | None = None
+        self.takes_mapping = False  # whether the base's one argument is a mapping
         self.taps = Taps(base)
 
     @property
@@ -56,6 +58,10 @@ class ExtendedModel(nn.Module):
         if not mode:
             super().train(False)
         self.training = mode
+        return self
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        follow_device(super()._apply(fn, recurse))
         return self
 
     def with_addition(self, addition: Addition) -> "ExtendedModel":
@@ -80,6 +86,8 @@ class ExtendedModel(nn.Module):
     def record(self, inputs: Inputs, more: tuple[str, ...] = ()) -> tuple[Any, dict[str, Tensor]]:
         """One pass of the base: its output, and every addition's taps."""
         taps = [tap for addition in self.additions for tap in addition.layout.taps]
+        if any(isinstance(addition.extension, Adapted) for addition in self.additions):
+            inputs = inputs.map(torch.clone)  # the base may edit them, and an adapted path reads them next
         return self.taps.record(self.base, inputs, [*taps, *more])
 
     def assemble(self, output: Any, found: Mapping[str, Tensor], inputs: Inputs, part: slice = ALL) -> Any:
@@ -101,8 +109,8 @@ class ExtendedModel(nn.Module):
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """A call's arguments for the base. A whole mapping batch may stand for them."""
-        if kwargs or (len(args) == 1 and not isinstance(args[0], Mapping)):
-            return Inputs(args, kwargs)
+        if kwargs or (len(args) == 1 and (self.takes_mapping or not isinstance(args[0], Mapping))):
+            return Inputs(args, {name: value for name, value in kwargs.items() if name not in TARGET_KEYS})
         return bind(self, args[0] if len(args) == 1 else args)
 
     # torch.export and ONNX need the usual text arguments by name.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..batches import Inputs, ModelIO, bind
-from ..errors import ExtendError
+from ..errors import ExtendError, listing
 from ..extensions.head import Head
 from ..graph.classifier import class_axis, find_classifier, is_linear
 from ..graph.modes import evaluating, private_copy
@@ -38,14 +38,23 @@ def widen(model: nn.Module, n: int, example: Any = None, io: ModelIO | None = No
     """
     if not isinstance(n, int) or n < 1:
         raise ExtendError(f"n={n!r} is the number of classes to add, so it must be 1 or more.")
+    if isinstance(model, ExtendedModel):
+        raise ExtendError("This model has additions. Widen its export(native=True), or use AddClasses.")
     wide, io = private_copy(model), io or ModelIO()
     if example is not None:
         name = find_classifier(Survey(wide, bind(wide, example)), io).name
     else:
-        linear = [name for name, layer in wide.named_modules() if is_linear(layer) and io.classifier in (None, name)]
-        if not linear:
+        layers: dict[str, Any] = dict(wide.named_modules())
+        widths = {
+            name: len(layer.weight)
+            for name, layer in layers.items()
+            if is_linear(layer) and io.classifier in (None, name)
+        }
+        if not widths:
             raise ExtendError("Found no Linear or 1x1 convolution to widen. Set io=ModelIO(classifier=...) to one.")
-        name = linear[-1]
+        name = list(widths)[-1]
+        if len(alike := [other for other in widths if widths[other] == widths[name]]) > 1:
+            raise ExtendError(f"Any of {listing(alike)} could be the final layer. Give example= to trace it.")
     layer: Any = wide.get_submodule(name)
     old, names = len(layer.weight), class_names_of(wide)
     bias = None if layer.bias is None else (layer.bias.mean() - 1).expand(n)
@@ -65,8 +74,10 @@ def merge(model: ExtendedModel) -> nn.Module:
         head, layout = addition.extension, addition.layout
         if layout.classes is None:
             reason = f"the base's class has no place for the output {layout.name!r}"
-        elif classifier is None or classifier.route == "indirect":
+        elif classifier is None or classifier.route not in ("direct", "resized"):
             reason = "the base's scores are not the plain output of its final layer"
+        elif model.base.get_submodule(classifier.name).bias is None and class_names_of(model.base) is not None:
+            reason = "the library builds this final layer with no bias, and the new rows need one"
         elif type(head) is not Head or head.hidden or layout.taps != [classifier.name + INPUT]:
             reason = f"{layout.name!r} is not a linear Head on the classifier's input"
         else:
@@ -91,7 +102,7 @@ def merge_rounding(model: ExtendedModel, merged: nn.Module, inputs: Inputs | Non
     name, old = model.classifier.name, model.classifier.classes
     with evaluating(model):
         if inputs is not None:
-            before, after = (model.io.get_scores(inputs.run(each)) for each in (model, merged))
+            before, after = (model.io.get_scores(inputs.map(torch.clone).run(each)) for each in (model, merged))
         else:
             layer: Any = model.base.get_submodule(name)
             shape = (64, *layer.weight.shape[1:])

@@ -26,9 +26,13 @@ class Frozen(NamedTuple):
 
 
 class Split:
-    """``model`` is ``original`` with one more addition. With ``old``, the old scores are computed too."""
+    """``model`` is ``original`` with one more addition. With ``old``, the old scores are computed too.
 
-    def __init__(self, original: ExtendedModel, model: ExtendedModel, old: bool) -> None:
+    With ``pairs`` a single row runs twice over: the user's loader may never give one, and ``squeeze()`` fails on it.
+    """
+
+    def __init__(self, original: ExtendedModel, model: ExtendedModel, old: bool, pairs: bool = False) -> None:
+        self.pairs = pairs
         self.original, self.model, self.addition = original, model, model.additions[-1]
         self.trainable = self.addition.layout.trainable
         self.old = old or self.trainable == "classifier"
@@ -40,6 +44,8 @@ class Split:
     @torch.no_grad()
     def frozen(self, inputs: Inputs) -> list[Tensor]:
         """The frozen work as a flat list, for a cache. Without the old scores the base stops at the deepest tap."""
+        if self.pairs and inputs.size == 1:
+            return [x[:1] for x in self.frozen(inputs.rows([0, 0]))]
         found: dict[str, Tensor] = {}
         original, tail = self.original, []
         if self.old:

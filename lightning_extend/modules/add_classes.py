@@ -1,18 +1,18 @@
 """More classes for a classifier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.nn import functional as F
 
 from ..analysis.budget import Budget
-from ..batches import Inputs, ModelIO
+from ..batches import Inputs, ModelIO, bind
 from ..errors import ExtendError
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head
-from ..graph.classifier import ReturnsProbabilities, class_axis, find_classifier, last_features
+from ..graph.classifier import ReturnsProbabilities, class_axis, find_classifier
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
 from ..graph.spool import MEMORY
@@ -46,7 +46,7 @@ class AddClasses(Adder):
         base: Any trained classifier, or the export of an earlier addition. It is copied, and never changed.
         new_classes: The names of the classes to add.
         class_names: The old classes' names; by default the base's own. An empty list marks a bare encoder.
-        old_traffic: Unlabelled inputs of the old classes, as a loader or a tensor.
+        old_traffic: Unlabelled inputs of the old classes, as a loader, a tensor or a mapping of tensors.
         max_cannibalisation: The share of old examples that may go to new classes. It holds on unseen data with 95%
             confidence, and is calibrated on the validation data.
         may_take: Old classes that the new ones may empty.
@@ -137,9 +137,16 @@ class AddClasses(Adder):
 
     @classmethod
     def blank(cls, base: nn.Module, description: dict[str, Any], io: ModelIO) -> Self:
-        layout, bare = description["addition"], description["base_names"] == []
-        options = {"task": layout["task"], "trainable": layout["trainable"], "class_names": [] if bare else None}
-        return cls(base, layout["classes"], io=io, **options)
+        names = [] if description["base_names"] == [] else None
+        return cls(base, description["addition"]["classes"], class_names=names, io=io, **description["options"])
+
+    def options(self) -> dict[str, Any]:
+        may_take = [self.may_take] if isinstance(self.may_take, str) else list(self.may_take)
+        return super().options() | {
+            "max_cannibalisation": self.max_cannibalisation,
+            "may_take": may_take,
+            "replay": self.replay,
+        }
 
     def find_site(self, survey: Survey) -> Site:
         original = self.original
@@ -163,14 +170,13 @@ class AddClasses(Adder):
             raise ExtendError("The base gives one score, so there is no softmax to join. Use task='multilabel'.")
         check_names(original.class_names or (), self.new_classes)
         class_ids(self.may_take, original.class_names or (), "may_take")
-        return Site(survey, last_features(survey, original.classifier), self.io.get_scores(survey.output).ndim > 2)
+        return Site.of(survey, original.classifier, dense=self.io.get_scores(survey.output).ndim > 2)
 
     def default_extension(self, site: Site) -> Extension:
         return Head()
 
     def start(self, addition: Addition) -> None:
         addition.calibration.offset.fill_(NEVER)
-        assert self.example is not None
         with evaluating(self.model):
             output, found = self.model.record(self.example)
             new = addition(addition.prepare(found, self.example.mask), self.example)
@@ -184,6 +190,8 @@ class AddClasses(Adder):
 
     def labels(self, target: Tensor, old: Tensor, inputs: Inputs) -> Tensor:
         """A batch's target for the joined scores, or for the new ones alone. Padding has no label."""
+        if self.task == "multiclass" and old.ndim == 4 and target.ndim == 3 and target.shape[1:] != old.shape[2:]:
+            target = F.interpolate(target[:, None].float(), old.shape[2:], mode="nearest-exact")[:, 0].long()
         shape, axis, new = list(old.shape), class_axis(old), len(self.new_classes)
         whole = self.task == "multiclass" or target.numel() * shape[axis] != old.numel() * new
         shape[axis] = shape[axis] * whole + new
@@ -226,7 +234,10 @@ class AddClasses(Adder):
         traffic, datamodule = self.old_traffic, self.trainer.datamodule  # type: ignore[attr-defined]
         if traffic is None and hasattr(datamodule, "old_traffic_dataloader"):
             traffic = datamodule.old_traffic_dataloader()
-        return DataLoader(traffic, 64) if isinstance(traffic, Tensor) else traffic  # type: ignore[arg-type]
+        if not isinstance(traffic, Tensor | Mapping):
+            return traffic
+        inputs = bind(self, traffic)
+        return [inputs.rows(slice(start, start + 64)) for start in range(0, inputs.size, 64)]
 
     def scan_traffic(self) -> Iterator[Batch]:
         loader = self.traffic_loader()
@@ -258,13 +269,13 @@ class AddClasses(Adder):
         assert self._steps is not None
         return self._steps.loss(scores, target, inputs)
 
-    def on_fit_start(self) -> None:
+    def meet_data(self) -> None:
         if self.max_cannibalisation and not val_loaders(self.trainer):
             raise ExtendError("max_cannibalisation= is calibrated on held-out data. Give fit a validation loader.")
         plain = self.classifier is not None and self.classifier.route == "direct" and not self.dense
         if self.replay and not (plain and self.solves):
             raise ExtendError("replay= stores the features of a solved fit on a plain classifier. Drop it here.")
-        super().on_fit_start()
+        super().meet_data()
         self._hold_budget()  # now too, so that too few validation rows stop the run before it trains
 
     def on_validation_epoch_start(self) -> None:

@@ -1,6 +1,6 @@
 """One more output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from ..batches import Inputs, ModelIO
 from ..errors import ExtendError, listing
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head
-from ..graph.classifier import find_classifier, last_features
+from ..graph.classifier import find_classifier
 from ..graph.spool import MEMORY
 from ..graph.survey import Survey
 from ..model.losses import MISSING, Task, as_target, check_choice, check_labels, task_loss
@@ -67,8 +67,8 @@ class AddOutput(Adder):
         check_choice("task", task, Task)
         super().__init__(base, extension, trainable, distill, solver, cache, memory, optimizer, lr_scheduler, io)
         self.task, self.name = task, name
-        self.output_names = None if isinstance(outputs, int) else list(outputs)
-        self.outputs = outputs if isinstance(outputs, int) else len(outputs)
+        self.output_names = list(outputs) if isinstance(outputs, Iterable) else None
+        self.outputs = len(outputs) if isinstance(outputs, Iterable) else int(outputs)
         if (
             isinstance(outputs, str)
             or self.outputs < 1 + (task == "multiclass")
@@ -103,13 +103,13 @@ class AddOutput(Adder):
     def blank(cls, base: nn.Module, description: dict[str, Any], io: ModelIO) -> Self:
         layout = description["addition"]
         outputs = description["output_names"] or layout["outputs"]
-        return cls(base, outputs, layout["task"], name=layout["name"], trainable=layout["trainable"], io=io)
+        return cls(base, outputs, name=layout["name"], io=io, **description["options"])
 
     def find_site(self, survey: Survey) -> Site:
         if self.original.base_names != []:
             with suppress(ExtendError):  # an output can be added to any model
                 self.original.classifier = find_classifier(survey, self.io)
-        return Site(survey, last_features(survey, self.classifier))
+        return Site.of(survey, self.classifier)
 
     def default_extension(self, site: Site) -> Extension:
         from ..analysis.probe import choose_extension

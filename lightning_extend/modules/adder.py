@@ -1,5 +1,6 @@
 """The fit that AddClasses and AddOutput share: one look at the data, then a closed-form solution or gradient steps."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from ..model.losses import MISSING, check_choice, distillation, task_loss
 from ..model.split import Scores, Split, Trainable
 from .attached import Attached
 from .feed import Batch, CacheMode, Feed, edits_batches
-from .loaders import precision, train_loader
+from .loaders import is_limited, precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
 from .ranks import Unpadded
 from .sample import Sample, take_sample
@@ -80,6 +81,13 @@ class Adder(Attached):
         """What an evaluation step hands to callbacks."""
         raise NotImplementedError
 
+    def options(self) -> dict[str, Any]:
+        """The plain constructor arguments that a loaded module needs to be fitted again as this one was."""
+        return {name: getattr(self, name) for name in ("trainable", "task", "distill", "solver", "cache", "memory")}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"options": self.options()}
+
     # Set-up.
 
     @property
@@ -94,7 +102,7 @@ class Adder(Attached):
     @property
     def feed(self) -> Feed:
         if self._feed is None or self._feed.training.model is not self.model:
-            training = Split(self.original, self.model, self.needs_old or self.distill > 0)
+            training = Split(self.original, self.model, self.needs_old or self.distill > 0, pairs=True)
             judging = Split(self.original, self.model, self.scored and self.freezes)
             self._feed = Feed(self, self.io, training, judging, self.memory)
         return self._feed
@@ -103,7 +111,6 @@ class Adder(Attached):
         return super().__getstate__() | {"_feed": None, "_undo": []}
 
     def setup(self, stage: str) -> None:
-        self._restore()  # after a fit that raised
         self._metrics, self._losses, self._resumed = TaskMetrics(), Losses(), False
         super().setup(stage)
 
@@ -143,7 +150,6 @@ class Adder(Attached):
         if isinstance(self.extension, Adapted) or not self.freezes:
             for parameter in set(self.model.parameters()) - learned:
                 self._set(parameter, "requires_grad", False)
-        assert self.example is not None
         split = self.feed.training
         with evaluating(self), torch.enable_grad(), precision(self.trainer):
             scores = split.live(self.example, split.frozen(self.example), self.scored)
@@ -190,10 +196,39 @@ class Adder(Attached):
         return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
 
     def _old_outputs(self) -> Mapping[str, Tensor]:
-        assert self.example is not None
         return {f"old {path}".strip(): x for path, x in tensors_in(self.example.run(self.original)).items()}
 
     def on_fit_start(self) -> None:
+        before = copy.deepcopy(self.state_dict())
+        try:
+            self.meet_data()
+        except ExtendError as error:
+            self.load_state_dict(before)  # a refused fit leaves the model as it was
+            if type(error) is ExtendError and is_limited(self.trainer.limit_train_batches):
+                raise ExtendError(
+                    f"{error} Only the batches within limit_train_batches or fast_dev_run were read."
+                ) from None
+            raise
+        if self.solved:
+            self._hurry_trainer()
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging) and callback._average_model is not None and not self._resumed:
+                callback._average_model.module.load_state_dict(self.state_dict())
+
+    def _hurry_trainer(self) -> None:
+        """A solved fit has one step, which must be validated, logged and saved."""
+        intervals: list[tuple[Any, str]] = [
+            (self.trainer, "check_val_every_n_epoch"),
+            (self.trainer, "log_every_n_steps"),
+        ]
+        for saver in self.trainer.checkpoint_callbacks:
+            intervals += [(saver, "_every_n_epochs"), (saver, "_every_n_train_steps")]
+        for owner, name in intervals:
+            if getattr(owner, name, None):
+                self._set(owner, name, 1)
+
+    def meet_data(self) -> None:
+        """Solves, or readies the gradient steps."""
         feed, loader = self.feed, train_loader(self.trainer)
         if self.freezes:
             self.start_guard(self._old_outputs)
@@ -204,18 +239,11 @@ class Adder(Attached):
             elif not (self._resumed and self.solved):
                 self.solve(feed.scan(loader, "Extracting features", **feed.training_options()))
         self.fitted, self.solved = True, self.solves
-        if self.solved:
-            self._set(self.trainer, "check_val_every_n_epoch", 1)
-            self._set(self.trainer, "log_every_n_steps", 1)  # or Lightning warns that small data will log no step
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, WeightAveraging) and callback._average_model is not None and not self._resumed:
-                callback._average_model.module.load_state_dict(self.state_dict())
 
     def _prepare_steps(self, loader: Any) -> None:
         feed, split, example = self.feed, self.feed.training, self.example
-        assert example is not None
         if self.cache and (self.freezes or split.old):
-            checked = Split(self.original, self.model, self.scored)
+            checked = Split(self.original, self.model, self.scored, pairs=True)
             feed.rows.verify(example, checked.frozen, self.extension.masks_padding or not self.freezes)
         sample = take_sample(feed, loader)
         if not self.fitted:

@@ -65,7 +65,7 @@ class Attached(Extender):
         self._template = [copy.deepcopy(extension)]  # in a list, so that it is not registered
         self.probe: Any = None
         self.fitted = self.solved = self.scored = False
-        self.example: Inputs | None = None
+        self._example: Inputs | None = None
 
     # What a subclass supplies.
 
@@ -112,6 +112,12 @@ class Attached(Extender):
         return self.model.additions[-1]
 
     @property
+    def example(self) -> Inputs:
+        """Two training rows. A fresh copy each time, as a base may edit its inputs."""
+        assert self._example is not None
+        return self._example.map(torch.clone)
+
+    @property
     def extension(self) -> Extension:
         return self.addition.extension
 
@@ -126,10 +132,15 @@ class Attached(Extender):
     def build(self, example: Any) -> None:
         """Sizes the extension from an input."""
         device = device_of(self.original)
-        inputs = bind(self, example)
-        # Two rows: enough to see the batch axis, and some models squeeze a single one away.
-        self.example = inputs.rows([0, min(1, inputs.size - 1)]).map(lambda x: x.detach().to(device))
-        survey = Survey(self.original.base, self.example)
+        self._example = bind(self, example).example().map(lambda x: x.detach().to(device))
+        self.original.takes_mapping = any(isinstance(arg, Mapping) for arg in self.example.args[:1])
+        try:
+            survey = Survey(self.original.base, self.example)
+        except (TypeError, LookupError, RuntimeError, AttributeError) as error:
+            raise ExtendError(
+                f"The base failed on the first inputs, with {error!r}. If it was given the wrong part of the batch, "
+                "set io=ModelIO(inputs=...); a function that returns (batch,) passes the batch whole."
+            ) from error
         site = self.find_site(survey)
         if self.probe is not None:
             site.depths, site.best = dict(self.probe.scores), self.probe.best
@@ -156,7 +167,7 @@ class Attached(Extender):
     def _check_classifier(self, survey: Survey, taps: list[str]) -> None:
         if self.trainable != "classifier":
             return
-        if self.classifier is None or self.classifier.route == "indirect":
+        if self.classifier is None or self.classifier.route not in ("direct", "resized"):
             raise ExtendError(
                 "trainable='classifier' needs scores that are the plain output of a final Linear or 1x1 convolution. "
                 "Use trainable='extension' or 'all'."
@@ -191,7 +202,7 @@ class Attached(Extender):
                 f"Lightning reads a {type(loader).__name__} as several training loaders, and this module takes one. "
                 "Join data sets with ConcatDataset, or wrap ready batches as DataLoader(batches, batch_size=None)."
             )
-        first = next(iter(Pass(loader, self, shard=False)), None)
+        first = next(iter(Pass(loader, self, shard=False, limit=trainer.limit_train_batches)), None)
         if first is None:
             raise ExtendError("The training data is empty. Check the loader and limit_train_batches.")
         inputs = self.io.get_inputs(first, self)
@@ -201,7 +212,7 @@ class Attached(Extender):
         if probes or not self.built:
             with isolate_rng():
                 self.build(inputs)
-        self.example = inputs.rows([0, min(1, inputs.size - 1)])
+        self._example = inputs.example()
 
     def run_probe(self, loader: Any, first: Any) -> None:
         from ..analysis.probe import probe_depths
@@ -234,6 +245,7 @@ class Attached(Extender):
         return {
             "lineage": [{"name": step.name, "classes": step.classes, "base": step.base} for step in earlier],
             "base_names": self.original.base_names,
+            "takes_mapping": self.original.takes_mapping,
             "classifier": self.classifier and dataclasses.asdict(self.classifier),
             "addition": dataclasses.asdict(self.addition.layout) if self.built else None,
             "state": {"fitted": self.fitted, "solved": self.solved, "scored": self.scored},
@@ -250,7 +262,7 @@ class Attached(Extender):
                     f"This was saved with {name}={getattr(layout, name)!r}, but the module has {value!r}. "
                     "Give the module the same arguments, or open the file with lx.load."
                 )
-        self.original.base_names = description["base_names"]
+        self.original.base_names, self.original.takes_mapping = description["base_names"], description["takes_mapping"]
         self.original.classifier = description["classifier"] and Classifier(**description["classifier"])
         if not self.built or self.addition.layout != layout:
             self.attach(layout)
@@ -271,7 +283,7 @@ class Attached(Extender):
         if not native:
             return model
         merged: Any = merge(model)
-        inputs = self.example if example is None else bind(self, example)
+        inputs = self._example if example is None else bind(self, example)
         device = device_of(model)
         old, new = merge_rounding(model, merged, inputs and inputs.map(lambda x: x.to(device)))
         merged.rounding = {"old": old, "new": new}

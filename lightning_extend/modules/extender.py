@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -18,7 +18,7 @@ from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from ..graph.digest import fingerprint
 from ..graph.guard import Guard, named_tensors
-from ..graph.modes import evaluating, private_copy, unwrapped
+from ..graph.modes import evaluating, follow_device, private_copy, unwrapped
 from ..model import storage
 from ..reporting.result import Result
 from . import optimizers
@@ -28,6 +28,14 @@ from .settings import refuse_settings, refuse_sharding
 
 STATE = "_extra_state"  # torch's key for get_extra_state
 GUARD_SHARE = 0.02  # of the run's time
+
+
+class _Cleanup(Callback):
+    """Lightning calls no hook of the module after an error or Ctrl-C."""
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(pl_module, Extender):
+            pl_module.teardown(str(trainer.state.fn))
 
 
 class Extender(LightningModule):
@@ -112,6 +120,8 @@ class Extender(LightningModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.original._apply(fn, recurse)
         self.model._apply(fn, recurse)
+        follow_device(self.original)
+        follow_device(self.model)
         return super()._apply(fn, recurse)
 
     def learn(self, **parts: nn.Module) -> None:
@@ -133,6 +143,9 @@ class Extender(LightningModule):
         vars(self).pop("validation_step", None)
         if self.trainer.state.fn == "fit" and not self.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined():
             vars(self)["validation_step"] = None
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _Cleanup) for callback in callbacks):
+            callbacks.append(_Cleanup())
         return []
 
     def setup(self, stage: str) -> None:
@@ -287,6 +300,8 @@ def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn
 
 
 def _plain(base: nn.Module, io: ModelIO) -> nn.Module:
+    if isinstance(base, torch.jit.ScriptModule):
+        raise ExtendError("The layers of a TorchScript model cannot be read. Give the nn.Module that it was made from.")
     return base.model if isinstance(base, Extender) else io.get_model(unwrapped(base))
 
 

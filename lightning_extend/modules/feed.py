@@ -19,10 +19,11 @@ from ..graph.digest import digest
 from ..graph.spool import Spool
 from ..model.split import Split
 from ..reporting.terminal import progress
-from .loaders import Pass, as_step_gets, train_loader
+from .loaders import Pass, as_step_gets, is_limited, train_loader, variant
 from .ranks import gather
 
 CacheMode = Literal["auto", "dataset", False]
+TRIAL_BATCHES = 16  # read under fast_dev_run, as one batch seldom holds every class
 
 
 class Batch(NamedTuple):
@@ -68,11 +69,11 @@ class Feed:
     def training_options(self) -> dict[str, Any]:
         """What keeps a pass to the data that the Trainer would train on."""
         trainer = self.module.trainer
-        dataset = getattr(loader := train_loader(trainer), "dataset", loader)
-        endless = not isinstance(dataset, Sized) and trainer.max_steps > 0 and trainer.limit_train_batches == 1.0
-        return {
-            "limit": trainer.max_steps * trainer.accumulate_grad_batches if endless else trainer.limit_train_batches
-        }
+        dataset, limit = getattr(loader := train_loader(trainer), "dataset", loader), trainer.limit_train_batches
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return {"limit": max(limit, TRIAL_BATCHES), "shuffle": True}
+        endless = not isinstance(dataset, Sized) and trainer.max_steps > 0 and not is_limited(limit)
+        return {"limit": trainer.max_steps * trainer.accumulate_grad_batches if endless else limit}
 
     def share(self) -> None:
         """Gives each rank what the others extracted, because the next shuffle deals the rows out anew."""
@@ -130,9 +131,7 @@ class Feed:
                 )
 
     def load(self, indices: list[int]) -> Batch:
-        loader = DataLoader(
-            self.loader.dataset, batch_sampler=[indices], collate_fn=self.loader.collate_fn, generator=torch.Generator()
-        )
+        loader = variant(self.loader, batch_sampler=[indices], num_workers=0, prefetch_factor=None, timeout=0)
         return self.move(next(iter(loader)))
 
     def step(self, raw: Any, frozen: bool = True) -> tuple[Inputs, Tensor, list[Tensor]]:

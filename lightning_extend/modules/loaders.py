@@ -10,7 +10,14 @@ import torch
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from ..errors import ExtendError
 
@@ -68,17 +75,14 @@ class Pass:
         if isinstance(loader, list | tuple):
             self.batches = _some(list(loader), limit, shuffle)[share]
         elif isinstance(loader, DataLoader):
-            options: dict[str, Any] = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
-            options |= {"worker_init_fn": loader.worker_init_fn, "generator": torch.Generator().manual_seed(0)}
             if isinstance(loader.dataset, IterableDataset):
                 # A shallow copy, so that an epoch counter in the data set does not advance.
-                self.batches = DataLoader(copy.copy(loader.dataset), batch_size=loader.batch_size, **options)
+                self.batches = variant(loader, dataset=copy.copy(loader.dataset))
             elif loader.batch_sampler is None:
-                rows = _some(_drawn(loader.sampler), limit, shuffle)[share]
-                self.batches = DataLoader(loader.dataset, batch_size=None, sampler=rows, **options)
+                self.batches = variant(loader, sampler=_some(_drawn(loader.sampler), limit, shuffle)[share])
             else:
-                batches = _some(_index_batches(loader, shuffle, limit != 1.0), limit, False)[share]
-                self.batches = DataLoader(loader.dataset, batch_sampler=batches, **options)
+                batches = _some(_index_batches(loader, shuffle, is_limited(limit)), limit, False)[share]
+                self.batches = variant(loader, batch_sampler=batches)
                 self.shuffled = shuffle and loader.batch_size is not None
 
     def __length_hint__(self) -> int:
@@ -102,6 +106,20 @@ class Pass:
         yield from islice(self.batches, self.limit)
 
 
+def is_limited(limit: float) -> bool:
+    """The whole number 1 is one batch, and the fraction 1.0 is all."""
+    return isinstance(limit, int) or limit < 1
+
+
+def variant(loader: DataLoader[Any], **changes: Any) -> Any:
+    """The loader with other rows, and its own workers and random numbers. A subclass's ``__iter__`` still applies."""
+    # A stateful loader's own iterator would need its own samplers.
+    other = object.__new__(DataLoader if hasattr(loader, "state_dict") else type(loader))
+    fresh = {"generator": torch.Generator().manual_seed(0), "persistent_workers": False, "_iterator": None}
+    vars(other).update(vars(loader) | fresh | {"in_order": True} | changes)
+    return other
+
+
 def as_step_gets(batch: Any, module: LightningModule) -> Any:
     """A loader's batch after the Trainer's conversion, transfer hooks and move to the device."""
     trainer = module.trainer
@@ -114,10 +132,15 @@ def _index_batches(loader: DataLoader[Any], shuffle: bool, limited: bool) -> lis
     sampler: Any = loader.sampler
     if loader.batch_size is None:  # the user's own batch sampler
         return _some(_drawn(loader.batch_sampler), 1.0, shuffle)
-    whole = isinstance(sampler, RandomSampler | SequentialSampler | DistributedSampler)
-    # Any other sampler may keep to a subset, and the rest may be the validation rows.
-    rows = list(range(len(loader.dataset))) if whole else _drawn(sampler)  # type: ignore[arg-type]
-    rows = _some(rows, 1.0, shuffle or (limited and isinstance(sampler, RandomSampler)))
+    if isinstance(sampler, WeightedRandomSampler):  # one epoch of it would miss many rows
+        rows = sampler.weights.nonzero()[:, 0].tolist()
+    elif isinstance(sampler, RandomSampler | SequentialSampler):
+        rows = list(range(len(sampler.data_source)))
+    elif isinstance(sampler, DistributedSampler):
+        rows = list(range(len(loader.dataset)))  # type: ignore[arg-type]
+    else:  # it may keep to a subset, and the rest may be the validation rows
+        rows = _drawn(sampler)
+    rows = _some(rows, 1.0, shuffle or (limited and not isinstance(sampler, SequentialSampler)))
     return [rows[start : start + loader.batch_size] for start in range(0, len(rows), loader.batch_size)]
 
 

@@ -18,14 +18,14 @@ ROWS, BYTES = 256, 2**27
 class Sample(NamedTuple):
     features: list[Tensor]
     mask: Tensor | None
-    floor: float  # well below every row's top old score
-    lead: float  # how far the typical top old score is above that
+    floor: float  # below every row's top old score
+    lead: float  # how far the typical top old score is above the others
     power: float  # the mean square of the classifier's input, if the classifier trains
 
 
 def take_sample(feed: Feed, loader: Any) -> Sample:
     split, seen, scores, power, count = feed.training, [], [], 0.0, 0
-    for batch in feed.scan(loader, "Sampling", shard=False, shuffle=True, **feed.training_options()):
+    for batch in feed.scan(loader, "Sampling", shard=False, **feed.training_options() | {"shuffle": True}):
         inputs = batch.inputs
         features, hidden, old = split.unpack(feed.rows(inputs, batch.host))
         if split.trainable == "all":
@@ -52,8 +52,8 @@ def take_sample(feed: Feed, loader: Any) -> Sample:
     joined = [_stack([features[i] for features, _ in seen]) for i in range(len(first))]
     mask = None if mask is None else _stack([mask for _, mask in seen])
     top, mean = (torch.cat(scores) if scores else torch.zeros(1, 2)).T
-    floor = float(top.min() + mean.min()) / 2 - 1
-    return Sample(joined, mask, *gather((floor, float(top.median()) - floor, power))[0])
+    floor = float(top.min() - top.std(correction=0) / 2) - 1
+    return Sample(joined, mask, *gather((floor, float(top.median() - mean.min()), power))[0])
 
 
 def check_finite(features: list[Tensor], start: int, ids: list[Any] | None = None) -> None:
