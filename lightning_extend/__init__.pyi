@@ -33,6 +33,6 @@ from .model.native import widen as widen
 from .modules.add_classes import AddClasses as AddClasses
 from .modules.add_layer import AddLayer as AddLayer
 from .modules.add_output import AddOutput as AddOutput
-from .modules.extender import load as load
 from .modules.grow import grow as grow
+from .modules.loading import load as load
 from .solvers.softmax import fit_softmax as fit_softmax

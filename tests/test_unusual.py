@@ -69,7 +69,7 @@ class Hooked(nn.Module):
         return self.head(self.seen["hidden"][..., None].squeeze()).log_softmax(1)
 
 
-@pytest.mark.parametrize("options", [{}, {"solver": "gradient"}, {"extension": lx.LoRA("body")}])
+@pytest.mark.parametrize("options", [{}, {"solver": "gradient"}, {"extension": lx.Branch("body")}])
 def test_a_closure_an_edited_input_a_list_and_a_squeeze(options):
     base, (x, y) = Hooked().eval(), tiny.blobs(65, 4)
 

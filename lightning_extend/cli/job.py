@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..data.files import FileData
 from ..errors import ExtendError
-from ..modules.extender import Extender, load
+from ..modules.extender import Extender
+from ..modules.loading import load
 
 EXTENSION, NATIVE = "extension", "native"
 TRAINING_ONLY = ("trainer", "optimizer", "lr_scheduler", "grow", "seed_everything", "weights_only")

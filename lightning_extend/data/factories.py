@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from ..errors import ExtendError, listing, nearest
-from ..modules.extender import load
+from ..modules.loading import load
 
 
 def timm_model(name: str, state_dict: str | None = None, num_classes: int | None = None) -> nn.Module:

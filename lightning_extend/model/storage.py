@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 import xxhash
 from torch import Tensor
 
@@ -24,6 +25,15 @@ def check_format(description: Mapping[str, Any]) -> None:
             f"This was saved in format {description['format']!r}, and this release reads format {FORMAT}. "
             "Upgrade lightning-extend."
         )
+
+
+def encode(description: dict[str, Any]) -> Tensor:
+    """A description as a tensor, so that a ``state_dict`` can carry it."""
+    return torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8).clone()
+
+
+def decode(state: Tensor) -> dict[str, Any]:
+    return json.loads(state.cpu().numpy().tobytes())
 
 
 def write(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:

@@ -15,15 +15,16 @@ from ..extensions.extension import Extension
 from ..extensions.head import Head
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
-from ..model.losses import MISSING, check_choice, distillation, task_loss
+from ..model.losses import check_choice, distillation
 from ..model.split import Scores, Split, Trainable
 from .attached import Attached
+from .changes import Changes, hurry, trim_gradients
+from .evaluation import Evaluation
 from .feed import Batch, CacheMode, Feed, edits_batches
 from .loaders import is_limited, precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
-from .ranks import Unpadded
 from .sample import Sample, take_sample
-from .scoring import Losses, TaskMetrics
+from .scoring import Losses
 
 Solver = Literal["auto", "gradient"]
 ANCHOR = 1e-3  # pulls old rows back under gradient steps, relative to the features' mean square
@@ -51,9 +52,9 @@ class Adder(Attached):
         self.distill = float(distill) if trainable != "extension" else 0.0  # exact outputs leave nothing to distil
         self.solver, self.cache, self.memory = solver, cache, memory
         self._feed: Feed | None = None
-        self._metrics, self._losses, self._unpadded = TaskMetrics(), Losses(), Unpadded()
+        self._evaluation, self._losses = Evaluation(), Losses()
         self._resumed = False
-        self._undo: list[tuple[Any, str, Any]] = []
+        self._changes = Changes()
 
     # What a subclass supplies.
 
@@ -108,10 +109,10 @@ class Adder(Attached):
         return self._feed
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_feed": None, "_undo": []}
+        return super().__getstate__() | {"_feed": None, "_changes": Changes()}
 
     def setup(self, stage: str) -> None:
-        self._metrics, self._losses, self._resumed = TaskMetrics(), Losses(), False
+        self._evaluation, self._losses, self._resumed = Evaluation(), Losses(), False
         super().setup(stage)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -140,43 +141,12 @@ class Adder(Attached):
             raise ExtendError("distill= needs the base's scores, and none were found. Set io=ModelIO(scores=...).")
         if self.solves:
             # A step, and so DDP and checkpoints, need some parameter with a gradient.
-            self._set(self.addition.calibration.shift, "requires_grad", not list(self.extension.parameters()))
+            self._changes.set(self.addition.calibration.shift, "requires_grad", not list(self.extension.parameters()))
         else:
-            self._trim_gradients()
-
-    def _trim_gradients(self) -> None:
-        """Leaves gradients on only where the loss reaches a learned parameter. DDP fails on any that it misses."""
-        learned = set(self.parameters())
-        if isinstance(self.extension, Adapted) or not self.freezes:
-            for parameter in set(self.model.parameters()) - learned:
-                self._set(parameter, "requires_grad", False)
-        split = self.feed.training
-        with evaluating(self), torch.enable_grad(), precision(self.trainer):
-            scores = split.live(self.example, split.frozen(self.example), self.scored)
-            total = sum(x.sum() for x in (scores.new, scores.old if split.old else None) if x is not None)
-        if isinstance(total, Tensor) and total.requires_grad:
-            total.backward()
-        if all(parameter.grad is None for parameter in self.learned["extension"].parameters()):
-            raise ExtendError("No gradient reaches the extension. Its forward must use its parameters, undetached.")
-        if isinstance(self.extension, Adapted) and all(
-            p.grad is None for p in self.extension.parts.adapters.parameters()
-        ):
-            raise ExtendError(
-                "No gradient reaches the adapters: the base detaches above them, or uses reentrant gradient "
-                "checkpointing. Switch that off, or adapt other layers."
-            )
-        for parameter in learned:
-            self._set(parameter, "requires_grad", parameter.grad is not None)
-        self.model.zero_grad()
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        """Sets an attribute until the fit ends."""
-        self._undo.append((owner, name, getattr(owner, name)))
-        setattr(owner, name, value)
+            trim_gradients(self, self._changes)
 
     def _restore(self) -> None:
-        while self._undo:
-            setattr(*self._undo.pop())
+        self._changes.undo()
         self._feed = None
 
     def configure_optimizers(self) -> Any:
@@ -210,22 +180,10 @@ class Adder(Attached):
                 ) from None
             raise
         if self.solved:
-            self._hurry_trainer()
+            hurry(self.trainer, self._changes)
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, WeightAveraging) and callback._average_model is not None and not self._resumed:
                 callback._average_model.module.load_state_dict(self.state_dict())
-
-    def _hurry_trainer(self) -> None:
-        """A solved fit has one step, which must be validated, logged and saved."""
-        intervals: list[tuple[Any, str]] = [
-            (self.trainer, "check_val_every_n_epoch"),
-            (self.trainer, "log_every_n_steps"),
-        ]
-        for saver in self.trainer.checkpoint_callbacks:
-            intervals += [(saver, "_every_n_epochs"), (saver, "_every_n_train_steps")]
-        for owner, name in intervals:
-            if getattr(owner, name, None):
-                self._set(owner, name, 1)
 
     def meet_data(self) -> None:
         """Solves, or readies the gradient steps."""
@@ -311,34 +269,10 @@ class Adder(Attached):
     def evaluate(self, batch: Batch) -> Scores:
         return self.feed.judging.live(batch.inputs, self.feed.batches(batch.inputs, batch.host), self.scored)
 
-    def _evaluation_step(self, raw: Any, prefix: str, loaders: Any, counts: Any, index: int) -> dict[str, Any]:
-        if not self.built:
-            self.predict_step(raw)
-        batch = self.feed.read(raw)
-        named = (
-            loaders.items()
-            if isinstance(loaders, Mapping)
-            else enumerate(loaders if isinstance(loaders, list | tuple) else [loaders])
-        )
-        scores, several, (name, loader) = self.evaluate(batch), len(counts) > 1, list(named)[index]
-        prefix += f"/{name}" * several
-        # Beside the task's own loader there may be unlabelled inputs, or the base's task.
-        if several and (not self.io.has_target(raw) or (name == "old" and not self.needs_old)):
-            return self.reported(scores)
-        judged, target = self.judged(scores, self.io.get_target(raw), batch.inputs)
-        self.check_target(target)
-        rows = self._unpadded(index, loader, len(target))
-        target = target.clone()
-        target[rows:] = MISSING if self.task == "multiclass" else torch.nan
-        loss = task_loss(judged, target, self.task)
-        self._losses.add(prefix, loss, rows)
-        self._metrics.update(prefix, judged, target, self.task)
-        return self.reported(scores) | {"loss": loss}
-
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         trainer = self.trainer
         counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        return self._evaluation_step(batch, "val", trainer.val_dataloaders, counts, dataloader_idx)
+        return self._evaluation.step(self, batch, "val", trainer.val_dataloaders, counts, dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         return self._evaluation_step(
@@ -346,9 +280,8 @@ class Adder(Attached):
         )
 
     def on_validation_epoch_end(self) -> None:
-        figures = self._metrics.pop() | self._losses.pop(lambda prefix: prefix != "train")
+        figures, self._evaluation = self._evaluation.figures(), Evaluation()
         self.log_dict(figures, sync_dist=True, rank_zero_only=True)  # the ranks agree already
-        self._unpadded = Unpadded()
         if self._feed is not None and not self.trainer.sanity_checking:
             self._feed.batches.end_epoch()
 

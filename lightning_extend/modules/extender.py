@@ -1,7 +1,6 @@
 """What AddClasses, AddOutput and AddLayer share: a private base, the guard, and saving."""
 
 import dataclasses
-import json
 import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -63,7 +62,7 @@ class Extender(LightningModule):
     ) -> None:
         super().__init__()
         io = io or ModelIO()
-        self.original = self.model = private_copy(_plain(base, io))
+        self.original = self.model = private_copy(plain_model(base, io))
         self.fingerprint = fingerprint(self.original.state_dict())
         self.io, self._given_io = dataclasses.replace(io, model=None), io
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
@@ -213,14 +212,14 @@ class Extender(LightningModule):
     # Saving.
 
     def get_extra_state(self) -> Tensor:
-        return _encode(self._description())
+        return storage.encode(self._description())
 
     def set_extra_state(self, state: Tensor) -> None:
-        description = _decode(state)
+        description = storage.decode(state)
         storage.check_format(description)
         if description["module"] != self._kind():
             raise ExtendError(f"This was saved by {description['module']}, not {self._kind()}. Open it with lx.load.")
-        _check_base(description, self.fingerprint)
+        check_base(description, self.fingerprint)
         with torch.inference_mode(False), torch.random.fork_rng([]):
             self.rebuild(description)
 
@@ -253,70 +252,29 @@ class Extender(LightningModule):
         """Writes what was trained, as safetensors and JSON, into a folder. An interrupted save keeps the last one."""
         if self.global_rank == 0:
             tensors = self.state_dict()
-            storage.write(Path(path), _decode(tensors.pop(STATE)), tensors)
+            storage.write(Path(path), storage.decode(tensors.pop(STATE)), tensors)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, base: nn.Module, io: ModelIO | None = None, **options: Any
     ) -> "Extender":
         """As ``lx.load``. A checkpoint holds no base, so it must be given."""
+        from .loading import load
+
         module = load(checkpoint_path, base, io)
         return module.to(options["map_location"]) if options.get("map_location") else module
 
 
-def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn.Module | None = None) -> Extender:
-    """Opens a folder that ``save`` wrote, or a Lightning checkpoint, on the base that it was trained on.
-
-    ``io`` is needed only if the module's own held functions, and ``block`` only if an AddLayer had your own: code is
-    never saved.
-    """
-    from .add_classes import AddClasses
-    from .add_layer import AddLayer
-    from .add_output import AddOutput
-
-    path = Path(path)
-    if path.is_file():
-        with storage.reading(path):
-            tensors = torch.load(path, map_location="cpu", weights_only=True)["state_dict"]
-            description = _decode(tensors[STATE])
-            storage.check_format(description)
-    else:
-        description, tensors = storage.read(path)
-        tensors[STATE] = _encode(description)
-    kinds: dict[str, type[Extender]] = {kind.__name__: kind for kind in (AddClasses, AddLayer, AddOutput)}
-    with storage.reading(path):
-        if io is None and description["io_functions"]:
-            raise ExtendError(
-                f"This module's ModelIO had functions for {listing(description['io_functions'])}, and code is never "
-                "saved. Give the same io= to lx.load."
-            )
-        io = io or ModelIO(**description["io"])
-        _check_base(description, fingerprint(_plain(base, io).state_dict()))
-        module = kinds[description["module"]].blank(
-            base, description, io, **({} if block is None else {"block": block})
-        )
-        module.load_state_dict(tensors)
-    return module
-
-
-def _plain(base: nn.Module, io: ModelIO) -> nn.Module:
+def plain_model(base: nn.Module, io: ModelIO) -> nn.Module:
     if isinstance(base, torch.jit.ScriptModule):
         raise ExtendError("The layers of a TorchScript model cannot be read. Give the nn.Module that it was made from.")
     return base.model if isinstance(base, Extender) else io.get_model(unwrapped(base))
 
 
-def _check_base(description: dict[str, Any], found: str) -> None:
+def check_base(description: dict[str, Any], found: str) -> None:
     if description["base"] != found:
         earlier = [step["name"] for step in description.get("lineage", [])]
         raise ExtendError(
             "This was trained on another base: the weights differ. Give the very model that it was trained on, in the "
             "same dtype" + (f", with its earlier additions loaded: {listing(earlier)}." if earlier else ".")
         )
-
-
-def _encode(description: dict[str, Any]) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8).clone()
-
-
-def _decode(state: Tensor) -> dict[str, Any]:
-    return json.loads(state.cpu().numpy().tobytes())

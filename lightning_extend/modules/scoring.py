@@ -1,12 +1,11 @@
 """The usual metrics of each task."""
 
-from collections.abc import Callable
 
 from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics import classification as metrics
 
-from ..graph.classifier import class_axis, class_rows
+from ..graph.classifier import class_rows
 from ..model.losses import MISSING, Task
 from .ranks import gather
 
@@ -21,31 +20,12 @@ class Losses:
         total, count = self.sums.get(prefix, (0.0, 0))
         self.sums[prefix] = total + loss.detach() * rows, count + rows
 
-    def pop(self, wanted: Callable[[str], bool] = bool) -> dict[str, float]:
+    def pop(self) -> dict[str, float]:
         """The means over all ranks, which then start again."""
-        own = {prefix: self.sums.pop(prefix) for prefix in list(self.sums) if wanted(prefix)}
+        own, self.sums = self.sums, {}
         ranks = gather({prefix: (float(total), count) for prefix, (total, count) in own.items()})
         sums = {prefix: [sum(rank[prefix][i] for rank in ranks if prefix in rank) for i in (0, 1)] for prefix in own}
         return {f"{prefix}/loss": total / max(count, 1) for prefix, (total, count) in sums.items()}
-
-
-class TaskMetrics:
-    """A set of metrics for each loader, made at its first batch."""
-
-    def __init__(self) -> None:
-        self.metrics: dict[str, dict[str, Metric]] = {}
-
-    def update(self, prefix: str, scores: Tensor, target: Tensor, task: Task) -> None:
-        if prefix not in self.metrics:
-            made = task_metrics(task, scores.shape[class_axis(scores)])
-            self.metrics[prefix] = {name: metric.to(scores.device) for name, metric in made.items()}
-        pair = metric_inputs(scores, target, task)
-        for metric in self.metrics[prefix].values():
-            metric.update(*pair)
-
-    def pop(self) -> dict[str, Tensor]:
-        held, self.metrics = self.metrics, {}
-        return {f"{prefix}/{name}": metric.compute() for prefix, made in held.items() for name, metric in made.items()}
 
 
 def task_metrics(task: Task, outputs: int) -> dict[str, Metric]:
