@@ -304,3 +304,17 @@ def test_a_segmentation_model(stride, solver):
     assert torch.equal(scores[:, :3], tiny.run(base, x)["out"])
     assert ((scores.argmax(1) == 3) == (y == 3)).float().mean() > 0.85
     assert torch.allclose(tiny.run(module.export(native=True), x)["out"], scores, atol=1e-3)
+
+
+def test_each_test_loader_gets_its_own_figures(base):
+    module, data = (
+        fit(lx.AddClasses(base, ["d"])),
+        {"near": tiny.blobs(50, 4, seed=1), "far": (torch.randn(50, 8), torch.arange(50) % 4)},
+    )
+    trainer = tiny.trainer()
+    trainer.test(module, {name: tiny.loader(*rows) for name, rows in data.items()}, verbose=False)
+    for name, (x, y) in data.items():
+        assert trainer.callback_metrics[f"test/{name}/accuracy"] == pytest.approx(accuracy(module, x, y))
+        assert trainer.callback_metrics[f"test/{name}/loss"] == pytest.approx(
+            F.cross_entropy(tiny.run(module, x), y), rel=1e-4
+        )

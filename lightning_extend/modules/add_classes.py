@@ -137,7 +137,7 @@ class AddClasses(Adder):
 
     @classmethod
     def blank(cls, base: nn.Module, description: dict[str, Any], io: ModelIO) -> Self:
-        names = [] if description["base_names"] == [] else None
+        names: list[str] | None = [] if description["base_names"] == [] else None
         return cls(base, description["addition"]["classes"], class_names=names, io=io, **description["options"])
 
     def options(self) -> dict[str, Any]:

@@ -275,8 +275,9 @@ class Adder(Attached):
         return self._evaluation.step(self, batch, "val", trainer.val_dataloaders, counts, dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        return self._evaluation_step(
-            batch, "test", self.trainer.test_dataloaders, self.trainer.num_test_batches, dataloader_idx
+        trainer = self.trainer
+        return self._evaluation.step(
+            self, batch, "test", trainer.test_dataloaders, trainer.num_test_batches, dataloader_idx
         )
 
     def on_validation_epoch_end(self) -> None:

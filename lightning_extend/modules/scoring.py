@@ -1,6 +1,5 @@
 """The usual metrics of each task."""
 
-
 from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics import classification as metrics
