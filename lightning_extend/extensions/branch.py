@@ -61,6 +61,9 @@ class Branch(Extension):
         self.canvas = cells.index(max(cells))
         width = self.width or (16 if max(cells) > 512 else 32 if max(cells) > 128 else 64)
         self.inlets: Any = nn.ModuleList(Inlet(shape, width, self.plan["patches"]) for shape in shapes)
+        for inlet in self.inlets:
+            if inlet.cells < max(cells):  # or a heat map may lock on to the coarse grid, a pixel off in every other row
+                nn.init.zeros_(inlet.project.weight)
         kind = self.inlets[self.canvas].kind
         self.blocks = nn.ModuleList([Block(kind, width), Block(kind, width, dilation=2)])
         self.readout = Readout(width, sum(inlet.channels for inlet in self.inlets), outputs, max(cells))

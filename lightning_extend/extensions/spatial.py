@@ -153,7 +153,7 @@ class Readout(nn.Module):
         spots, columns, rows, attention = heat.split([self.heads] * 3 + [1], 1)
         # Evidence that runs along a whole column or row is summed before it competes.
         spots = spots + 4 * (columns.mean(2, keepdim=True) + (rows * even).sum(3, keepdim=True) * heat.shape[2])
-        spots = spots * (2 * self.sharpness).exp()
+        spots = spots * (6 * self.sharpness).exp()
         # With both signs, no target has to be learnt as the place where something is absent.
         where = _softmax(torch.cat([spots, -spots], 1), real)
         places = torch.stack([(where * across).sum((2, 3)), (where * down).sum((2, 3))], 1)
