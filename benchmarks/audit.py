@@ -50,7 +50,7 @@ def main() -> None:
     options, rows = arguments(__doc__, draws=8), []
     for name in options.sets:
         x, labels, names = features(options.data, name, "train")
-        old, found = len(names) - 1, {homes: defaultdict(list) for homes in (1, 5)}
+        old, found = len(names) - 1, defaultdict(lambda: defaultdict(list))
         for seed in range(options.seed, options.seed + options.draws):
             torch.manual_seed(seed)
             y = new_last(labels, 2 * int(torch.randint(len(names) // 2, ())))  # odd classes were used for tuning
@@ -58,8 +58,13 @@ def main() -> None:
             nearest, members = (means[:-1] - means[-1]).norm(dim=1).argsort(), (y == old).nonzero()[:, 0]
             known = torch.isin(torch.arange(len(y)), members[torch.randperm(len(members))[:KNOWN]])
             hidden = (y == old)[~known]
-            for homes, precisions in found.items():
-                filed = y.where(known | (y < old), nearest[torch.randint(homes, y.shape)])
+            filings = {
+                "the nearest class": nearest[0],
+                "the five nearest, at random": nearest[torch.randint(5, y.shape)],
+                "each row's nearest": torch.cdist(x, means[:-1]).argmin(1),
+            }
+            for homes, wrong in filings.items():
+                filed, precisions = y.where(known | (y < old), wrong), found[homes]
                 base = nn.Sequential(lx.fit_softmax(x[~known], filed[~known], L2[name], tol=1e-2))
                 audit = lx.audit_labels(base, loader(x[~known], filed[~known]), [x[known]])
                 precisions["audit_labels", ""].append(average_precision_score(hidden, audit.scores))
@@ -73,7 +78,7 @@ def main() -> None:
             ours, *others = (best[method][1] for method in ("audit_labels", "cleanlab", "out-of-fold p(new)"))
             lead = ours - max(others, key=torch.sum)
             rows.append([name, homes, *(mean(values, 3, 1) for values in (ours, *others, lead))])
-    markdown(["data", "old classes that hide rows", "audit_labels", "cleanlab", "out-of-fold p(new)", "lead"], rows)
+    markdown(["data", "hidden rows filed under", "audit_labels", "cleanlab", "out-of-fold p(new)", "lead"], rows)
 
 
 if __name__ == "__main__":
