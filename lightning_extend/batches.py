@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.data import DataLoader
 
 from .errors import ExtendError, listing, nearest
 
@@ -164,9 +166,9 @@ class ModelIO:
                 return self.get_scores(output[key])
         elif hasattr(output, "logits"):
             scores = output.logits
-        elif isinstance(output, tuple | list) and output:
-            scores = output[0]
-        if not isinstance(scores, Tensor):
+        elif isinstance(output, tuple | list):  # a loss may come first
+            scores = next((item for item in output if isinstance(item, Tensor) and item.ndim), None)
+        if not isinstance(scores, Tensor) or not scores.ndim:
             raise ExtendError(
                 f"Found no scores in the model's output ({_describe(output)}). Set io=ModelIO(scores=...)."
             )
@@ -195,6 +197,14 @@ def bind(model: nn.Module, value: Any) -> Inputs:
         return Inputs((), named)
     rest = [item for key, item in tensors.items() if key not in named]
     return Inputs((rest[0],), named) if len(rest) == 1 else Inputs((value,), {})
+
+
+def one_loader(loaders: Any) -> Any:
+    """The batches of a dict or list of loaders in turn. A single loader stays as it is."""
+    several = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+    if isinstance(several, list | tuple) and all(isinstance(loader, DataLoader) for loader in several):
+        return chain.from_iterable(several)
+    return loaders
 
 
 def tensors_in(output: Any) -> dict[str, Tensor]:

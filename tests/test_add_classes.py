@@ -316,5 +316,5 @@ def test_each_test_loader_gets_its_own_figures(base):
     for name, (x, y) in data.items():
         assert trainer.callback_metrics[f"test/{name}/accuracy"] == pytest.approx(accuracy(module, x, y))
         assert trainer.callback_metrics[f"test/{name}/loss"] == pytest.approx(
-            F.cross_entropy(tiny.run(module, x), y), rel=1e-4
+            float(F.cross_entropy(tiny.run(module, x), y)), rel=1e-4
         )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import RandomSampler
 
 from ..batches import ModelIO
 from ..errors import ExtendError
@@ -98,7 +99,7 @@ def audit_labels(
     model = unwrapped(io.get_model(unwrapped(base)))
     features, totals, sent, columns = FeatureTable(memory / 2), [], [], []
     ids: list[Any] = []
-    for _, x, logits in _read(model, io, examples, "examples"):
+    for _, x, logits in _read(model, io, examples.split(64) if isinstance(examples, Tensor) else examples, "examples"):
         features.append(x)
         totals.append(logits.logsumexp(1))
         sent.append(logits.softmax(1))
@@ -111,6 +112,10 @@ def audit_labels(
             raise ExtendError("The history needs one class id for each row. Set io=ModelIO(target=...) to them.")
         labels = labels.long().where(labels != MISSING, predicted)
         check_labels(labels, scores.shape[1])
+        if io.get_ids(batch) is None and isinstance(getattr(history, "sampler", None), RandomSampler):
+            raise ExtendError(
+                "The history is shuffled and has no ids, so no score could be traced to its row. Drop shuffle=True."
+            )
         ids += io.get_ids(batch) or range(len(ids), len(ids) + len(x))
         features.append(x)
         columns.append((labels, predicted, scores.gather(1, labels[:, None])[:, 0]))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import ModelIO
+from ..batches import ModelIO, one_loader
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_axis
 from ..graph.modes import device_of, evaluating, unwrapped
@@ -88,13 +88,15 @@ def compare(
     """
     io, multilabel = io or ModelIO(), is_multilabel(task)
     old_names, names = class_names_of(unwrapped(old)), class_names or class_names_of(unwrapped(new))
-    order = _old_first(old_names, names)
+    order = old_first(old_names, names)
     drift, classes = None, None
-    for batch in progress(loader, "Comparing"):
+    for batch in progress(one_loader(loader), "Comparing"):
         (before, _), (after, mask) = scores_of(old, batch, io), scores_of(new, batch, io)
+        if classes_last(after).shape[-1] == 1:  # one score has no softmax: it is a label's logit, or a number
+            task, multilabel = "multilabel", True
         before, target = before.to(after.device), _target(batch, io, multilabel, after)
         if order is not None:
-            after, target = _reordered(after, target, order, multilabel)
+            after, target = reordered(after, target, order, multilabel)
         if drift is None:
             k, width = (classes_last(scores).shape[-1] for scores in (before, after))
             if width < k:
@@ -125,24 +127,26 @@ def _target(batch: Any, io: ModelIO, multilabel: bool, scores: Tensor) -> Tensor
     if io.target is None and not io.has_target(batch):
         return None
     target = io.get_target(batch).to(scores.device)
+    if classes_last(scores).shape[-1] == 1:
+        return target if ((target == 0) | (target == 1) | (target == MISSING) | target.isnan()).all() else None
     return None if target.is_floating_point() and not multilabel and target.frac().any() else target
 
 
-def _old_first(old: Sequence[str] | None, new: Sequence[str] | None) -> list[int] | None:
+def old_first(old: Sequence[str] | None, new: Sequence[str] | None) -> list[int] | None:
     """The new model's class ids with the old classes first, or None if they are in that order."""
-    if not old or not new or all(a == b or a not in new for a, b in zip(old, new, strict=False)):
+    if not old or not new or len(new) < len(old) or list(old) == list(new)[: len(old)] or not set(old) & set(new):
         return None
     ids = {name: index for index, name in enumerate(new)}
     if unclear := [name for name in old if list(new).count(name) != 1 or list(old).count(name) != 1]:
         raise ExtendError(
-            f"The models order their classes differently, and {listing(unclear)} must then be in each exactly once. "
+            f"The models' classes differ in name or order, and {listing(unclear)} must then be in each exactly once. "
             "Give class_names= with the new model's classes, spelled as the old model spells them."
         )
     first = [ids[name] for name in old]
     return first + sorted(set(range(len(new))) - set(first))
 
 
-def _reordered(
+def reordered(
     scores: Tensor, target: Tensor | None, order: list[int], multilabel: bool
 ) -> tuple[Tensor, Tensor | None]:
     index, axis = torch.tensor(order, device=scores.device), class_axis(scores)

@@ -102,7 +102,7 @@ class FinalLayers:
             raise ExtendError(
                 f"Found {'several heads' if options else 'no final Linear layer that is being trained'} to re-fit. "
                 "Set layer= to the classifier's name, or io=ModelIO(scores=...) to its logits. Frozen and protected "
-                f"layers are never changed; the last that learns is {listing(list(noise)[-1:]) or 'none'}."
+                f"layers are never changed, so unfreeze yours; the last that learns is {listing(list(noise)[-1:]) or 'none'}."
             )
         ((self.path, (self.blocks, self.classes)),) = options.items()
         self.rest = torch.ones(self.classes, dtype=torch.bool)
@@ -218,7 +218,7 @@ class FinalLayers:
         """The scores that these weights give, some rows at a time."""
         parts = zip(features.rest.split(4096), *(x.split(4096) for x in features.inputs), strict=True)
         for rest, *inputs in parts:
-            scores = torch.empty(len(rest), self.classes)
+            scores = torch.empty(len(rest), self.classes, dtype=torch.float32)
             scores[:, self.rest] = rest.float()
             for block, x, (weight, bias) in zip(self.blocks, inputs, weights, strict=True):
                 scores[:, block.columns] = F.linear(x.float(), weight, bias)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from ..graph.modes import unwrapped
+from ..model.addition import Calibration
 from ..model.extended import ExtendedModel
 from ..reporting.result import Result, Status, Table
 from ..reporting.terminal import progress
@@ -121,6 +122,11 @@ def refit_classifier(
     model = unwrapped(model)
     inner = vars(model).get("model")  # AddClasses and AddOutput keep theirs unregistered
     model = model if inner is None else inner
+    if apply and any(isinstance(part, Calibration) and part.budget for part in model.modules()):
+        raise ExtendError(
+            "A re-fit would undo this model's cannibalisation budget. Use apply=False, or ICKRefit during fit, "
+            "which calibrates the budget again."
+        )
     with isolate_rng():
         batches = iter(progress(train, "Re-fitting the final layer"))
         if (first := next(batches, None)) is None:

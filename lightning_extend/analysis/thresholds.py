@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..batches import ModelIO
+from ..batches import ModelIO, one_loader
 from ..errors import ExtendError, nearest
 from ..graph.modes import unwrapped
-from ..metrics.scores import check_labels, labelled_rows, without_padding
+from ..metrics.scores import check_labels, labelled_rows, log_probabilities, without_padding
 from ..model.losses import check_choice
 from ..model.names import class_names_of
 from ..reporting.result import Result, Status, Table, class_labels, shorten
 from ..reporting.terminal import progress
-from .compare import scores_of
+from .compare import old_first, reordered, scores_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -113,7 +113,7 @@ def carry_thresholds(
     Of the thresholds that do, each is the one that changes the fewest actions.
 
     Args:
-        old: The model that the thresholds were set for. Its classes are the first of ``new``.
+        old: The model that the thresholds were set for. Its classes are matched as ``compare`` matches them.
         new: The model with more classes.
         loader: Held-out batches, labelled with the new model's class ids and drawn like the traffic to come.
         thresholds: One for whichever class is on top; one for each old class; or a mapping from class names or ids.
@@ -124,22 +124,26 @@ def carry_thresholds(
     """
     check_choice("keep", keep, Keep)
     io, columns = io or ModelIO(), []
-    for batch in progress(loader, "Carrying thresholds"):
+    old_names, new_names = class_names_of(unwrapped(old)), class_names or class_names_of(unwrapped(new))
+    order = old_first(old_names, new_names)
+    for batch in progress(one_loader(loader), "Carrying thresholds"):
         (before, _), (after, mask) = scores_of(old, batch, io), scores_of(new, batch, io)
         target = without_padding(io.get_target(batch).to(after.device), after, mask)
+        if order is not None:
+            after, target = reordered(after, target, order, False)
         assert target is not None
         (before, labels), (after, _) = labelled_rows(before.to(after.device), target), labelled_rows(after, target)
         if not 2 <= before.shape[1] <= after.shape[1]:
             raise ExtendError(f"The old model has {before.shape[1]} classes, the new {after.shape[1]}. Give old first.")
         check_labels(labels, after.shape[1])
-        tops = [scores.cpu().double().softmax(1).max(1) for scores in (before, after)]
+        tops = [log_probabilities(scores.cpu().double()).exp().max(1) for scores in (before, after)]
         columns.append((*tops[0], *tops[1], labels.cpu()))
     if not columns:
         raise ExtendError("The loader gave no examples to carry the thresholds on.")
     rows = _Rows(before.shape[1], *map(torch.cat, zip(*columns, strict=True)))
     if rows.old_p.isnan().any() or rows.new_p.isnan().any():
         raise ExtendError("A model gave NaN scores. Check the loader's inputs.")
-    names = class_labels(class_names or class_names_of(unwrapped(new)) or class_names_of(unwrapped(old)), rows.num_old)
+    names = class_labels(old_names if order is not None else new_names or old_names, rows.num_old)
 
     given = thresholds.tolist() if hasattr(thresholds, "tolist") else thresholds
     rules = [

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from ..errors import ExtendError
-from ..reporting.log import is_wandb
+from ..reporting.log import is_a
 from .base import AnyCallback, is_ours
 
 
@@ -25,7 +25,7 @@ class ExtensionArtifact(AnyCallback):
                 "ExtensionArtifact logs the extension of AddClasses, AddOutput or AddLayer. "
                 "For another module, use WandbLogger(log_model=True)."
             )
-        if stage == "fit" and not trainer.fast_dev_run and not any(map(is_wandb, trainer.loggers)):  # type: ignore[attr-defined]
+        if stage == "fit" and not trainer.fast_dev_run and not _wandb_loggers(trainer):  # type: ignore[attr-defined]
             raise ExtendError("ExtensionArtifact needs a WandbLogger. Give the Trainer one as logger=.")
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -33,9 +33,13 @@ class ExtensionArtifact(AnyCallback):
 
         if stage != "fit" or not trainer.is_global_zero:
             return
-        for logger in filter(is_wandb, trainer.loggers):
+        for logger in _wandb_loggers(trainer):
             artifact = wandb.Artifact(self.name, type="model")
             with TemporaryDirectory() as folder:
                 pl_module.save(folder)
                 artifact.add_dir(folder)  # which copies the files
                 logger.experiment.log_artifact(artifact)  # type: ignore[attr-defined]
+
+
+def _wandb_loggers(trainer: Trainer) -> list[Any]:
+    return [logger for logger in trainer.loggers if is_a(logger, "WandbLogger")]

@@ -26,6 +26,8 @@ class Cannibalisation(ComparingMonitor):
                 f"Cannibalisation cannot tell which classes of {type(pl_module).__name__} are new. "
                 "Give num_old=, the number of scores that the old model had."
             )
+        if self.setting("num_old", pl_module) == 0:
+            raise ExtendError("The base is a bare encoder, so there is no old class to lose. Remove Cannibalisation.")
         super().start(trainer, pl_module)
 
     def update(self, loader: str, seen: Seen, pl_module: LightningModule) -> None:

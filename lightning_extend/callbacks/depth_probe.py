@@ -38,6 +38,7 @@ class DepthProbe(ResultCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step:  # a resumed run has shown it
+            self.result = getattr(pl_module, "probe", None) if is_ours(pl_module) else None
             return
         ours: Any = pl_module if is_ours(pl_module) else None
         result = getattr(ours, "probe", None) if self.layers is None and self.loader is None else None

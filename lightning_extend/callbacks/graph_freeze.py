@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelPruning
 
 from ..analysis.calling import Call
 from ..analysis.freeze import FreezeResult, call_for, dependencies, guard_of, plan_freeze, protected_names
@@ -16,7 +15,7 @@ from ..errors import ExtendError, OutputMovedError, listing
 from ..graph.guard import Guard, named_tensors
 from ..modules.loaders import precision
 from ..modules.settings import refuse_settings
-from ..reporting.log import publish
+from ..reporting.log import is_a, publish
 from ..reporting.terminal import show
 from .base import ResultCallback, is_ours
 from .sampling import first_batches, training_data
@@ -81,7 +80,7 @@ class GraphFreeze(ResultCallback):
             self.result = trainer.strategy.broadcast(plan_freeze(self._call, self.protect, batches))
         frozen = {id(x): name for name, x in named_tensors(pl_module).items() if name in self.result.frozen}
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            chosen = callback._parameters_to_prune if isinstance(callback, ModelPruning) else ()
+            chosen = callback._parameters_to_prune if is_a(callback, "ModelPruning") else ()
             if pruned := [frozen[key] for layer, name in chosen if (key := id(getattr(layer, name))) in frozen]:
                 raise OutputMovedError(
                     f"ModelPruning would change {listing(pruned)}, which the protected outputs depend on. "

@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from ..analysis.calling import find_call
 from ..analysis.final_layers import FinalLayers
@@ -18,6 +17,7 @@ from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
 from ..modules.loaders import Pass, precision, val_loaders
 from ..modules.settings import refuse_sharding
+from ..reporting.log import is_a
 from ..reporting.terminal import progress
 from .base import ResultCallback, is_ours
 from .sampling import first_batches, training_data
@@ -80,7 +80,7 @@ class ICKRefit(ResultCallback):
         self._reset()
         refuse_sharding(trainer)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if self.apply and isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+            if self.apply and is_a(callback, "WeightAveraging", "StochasticWeightAveraging"):
                 raise ExtendError(
                     f"{type(callback).__name__} keeps weights of its own, which a re-fit would not reach. "
                     "Use ICKRefit(apply=False), and call refit_classifier after fit."

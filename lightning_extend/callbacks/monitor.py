@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
+from ..modules.extender import Extender
 from ..modules.loaders import Pass, precision, val_loaders
 from ..modules.ranks import Unpadded
 from ..reporting.result import Result
@@ -44,6 +45,7 @@ class Monitor(ResultCallback):
         self._team: list[Monitor] = [self]
         self._metrics: dict[Any, Any] = {}
         self._ears: dict[str, Overhear] = {}
+        self._measured_at: int | None = None
 
     def update(self, loader: str, seen: Seen, pl_module: LightningModule) -> None:
         """Adds a batch to ``self._metrics``, a dict of metrics made with ``sync_on_compute=False``."""
@@ -155,7 +157,7 @@ class Monitor(ResultCallback):
         self._finish(trainer, pl_module)
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._measured, self._ears = True, {}
+        self._measured_at, self._ears = trainer.global_step, {}
         self.report(self.conclude(self.gathered(trainer), trainer, pl_module), trainer, pl_module)
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -201,7 +203,7 @@ class Monitor(ResultCallback):
                 f"{type(self).__name__} measures on validation data, and this run has no validation. Give fit a "
                 "validation loader and the module a validation_step, or give the callback loader=."
             )
-        self._measured = False
+        self._measured_at = None
         self.start(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -210,7 +212,9 @@ class Monitor(ResultCallback):
             self._finish(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._measured:  # the run ended before its first validation
+        # The last finding must be of the model that fit returns.
+        replaced = isinstance(pl_module, Extender) and pl_module.settle()
+        if replaced or self._measured_at != trainer.global_step:
             self.measure(trainer, pl_module)
             self._finish(trainer, pl_module)
 

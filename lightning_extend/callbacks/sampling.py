@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from ..errors import ExtendError
 from ..modules.loaders import Pass, train_loader
+from ..reporting.log import is_a
 
 
 def training_data(trainer: Trainer, given: Any, argument: str) -> Any:
     """The loader that was given, else the Trainer's. ``argument`` is how the user would give one."""
     loader = train_loader(trainer) if given is None else given
     listed = isinstance(loader, list | tuple) and any(isinstance(item, DataLoader) for item in loader)
-    if loader is None or listed or isinstance(loader, Mapping | CombinedLoader):
+    if loader is None or listed or isinstance(loader, Mapping) or is_a(loader, "CombinedLoader"):
         raise ExtendError(f"There must be one training loader to read, not none or several. Set {argument}.")
     return loader
 

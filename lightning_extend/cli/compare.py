@@ -24,6 +24,8 @@ def compare(
     new: nn.Module | None = None,
     limits: dict[str, float | dict[Any, float]] | None = None,
     split: Literal["test", "val"] = "test",
+    task: Literal["multiclass", "multilabel"] | None = None,
+    io: ModelIO | None = None,
 ) -> int:
     """Compares two models on one test set, writes compare.json, and exits with 1 past a limit.
 
@@ -32,6 +34,8 @@ def compare(
         new: The candidate; by default the config's base with its saved extension.
         limits: For example --limits.max_drift 0 --limits.min_new_recall 0.8. A limit on an untested class fails.
         split: The data to compare on.
+        task: By default the config's model's.
+        io: Overrides how batches and outputs are read.
     """
     validate_limits(limits or {})
     (job.output / "compare.json").unlink(missing_ok=True)  # an earlier pass must not stand for a run that broke
@@ -44,8 +48,8 @@ def compare(
     data = job.datamodule
     if isinstance(data, FileData):
         _check_same_inputs(data, old, split)
-    task = "multilabel" if getattr(job.module, "task", None) == "multilabel" else "multiclass"
-    io = getattr(job.module, "io", ModelIO())
+    task = task or ("multilabel" if getattr(job.module, "task", None) == "multilabel" else "multiclass")
+    io = io or getattr(job.module, "io", None) or ModelIO()
     if isinstance(job.module, AddOutput):  # the labels are the new output's, and say nothing of the old classes
         read, io = io.get_inputs, ModelIO(scores=io.scores)
         loader = ((read(batch, new),) for batch in loader)

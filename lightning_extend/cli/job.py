@@ -16,6 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ..batches import one_loader
 from ..data.files import FileData
 from ..errors import ExtendError
 from ..modules.extender import Extender
@@ -58,7 +59,7 @@ class Job:
         else:
             data.prepare_data()
             data.setup({"train": "fit", "val": "validate"}.get(split, split))
-        return getattr(data, f"{split}_dataloader")()
+        return one_loader(getattr(data, f"{split}_dataloader")())
 
     def write_json(self, name: str, content: Any) -> None:
         self.output.mkdir(parents=True, exist_ok=True)
@@ -107,7 +108,7 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
             "--ckpt_path", type=str | None, help="A checkpoint or extension, in place of the job's own."
         )
         add_output_argument(parser)
-        for name in TRAINING_ONLY:
+        for name in (*TRAINING_ONLY, *(() if "limits" in takes else ["limits"])):
             parser.add_argument(f"--{name}", type=dict | int | bool | None, help=SUPPRESS)
     config = parser.parse_args(args)
     output = output_folder(config, config.config) if "job" in takes else Path()

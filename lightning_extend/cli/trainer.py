@@ -79,6 +79,7 @@ class ExtendCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add_output_argument(parser)
         parser.add_argument("--grow", type=Grow | None, help="Makes fit add an AddLayer's layers one step at a time.")
+        parser.add_argument("--limits", type=dict | None, help="For compare, which reads the same file.")
         parser.add_argument("--optimizer", type=OptimizerCallable | None, help="For a module of your own.")
         parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="For a module of your own.")
 

@@ -1,6 +1,6 @@
 """Keeping a model's state as it is: across extra passes, and against ``train()``."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,28 +12,36 @@ from torch import Tensor, nn
 @contextmanager
 def restoring(model: nn.Module, parameters: bool = False) -> Iterator[None]:
     """Afterwards each module has the mode, buffers and attributes that it had, and if asked the parameters' values."""
-    containers: list[Any] = []
+    containers: dict[int, Any] = {}
     tensors: dict[int, Tensor] = {}
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         if not any(map(nn.parameter.is_lazy, [*own, *module.buffers(recurse=False)])):
             attributes = list(vars(module).values())
-            containers += [vars(module), *(item for item in attributes if type(item) in (list, dict, OrderedDict))]
+            _collect(vars(module), containers)
             found = [*attributes, *module.buffers(recurse=False), *(own if parameters else ())]
             tensors |= {id(x): x for x in found if isinstance(x, Tensor) and x.layout == torch.strided}
-    contents = [container.copy() for container in containers]
+    contents = [container.copy() for container in containers.values()]
     values = [x.detach().clone() for x in tensors.values()]
     try:
         yield
     finally:
-        for container, content in zip(containers, contents, strict=True):
+        for container, content in zip(containers.values(), contents, strict=True):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            (container.extend if isinstance(container, list | deque) else container.update)(content)
         for x, value in zip(tensors.values(), values, strict=True):
             if x.shape != value.shape:
                 x.data = value
             elif not torch.equal(x, value):
                 x.detach().copy_(value)
+
+
+def _collect(value: Any, containers: dict[int, Any]) -> None:
+    """The plain containers in and under a value. A subclass may refuse to be cleared."""
+    if type(value) in (list, deque, set, dict, OrderedDict, defaultdict, Counter) and id(value) not in containers:
+        containers[id(value)] = value
+        for item in value.values() if isinstance(value, dict) else value:
+            _collect(item, containers)
 
 
 def hold(module: nn.Module) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..errors import ExtendError
-from .scores import as_rows, check_labels, classes_last, is_multilabel, label_matrix, labelled_rows
+from .scores import as_rows, check_labels, classes_last, is_multilabel, label_matrix, labelled_rows, log_probabilities
 
 _PER_CLASS = ("support", "predicted", "correct")
 _PER_OLD_CLASS = ("lost", "compared", "old_predicted", "old_correct", "flipped")
@@ -78,7 +78,7 @@ class Cannibalisation(Metric):
             "correct": tally(labels[chosen == labels], k + m),
             "lost": tally(labels[lost], k),
             "taken": tally(labels[lost] * m + chosen[lost] - k, k * m).view(k, m),
-            "mass": rows[is_old].softmax(1)[:, k:].sum(),
+            "mass": log_probabilities(rows[is_old])[:, k:].exp().sum(),
         }
         if old is None:
             return counts

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from ..errors import ExtendError
 from ..model.losses import MISSING
-from .scores import classes_last, is_multilabel
+from .scores import are_probabilities, classes_last, is_multilabel, log_probabilities
 
 
 class LogitDrift(Metric):
@@ -43,6 +43,7 @@ class LogitDrift(Metric):
     def update(self, new: Tensor, old: Tensor, target: Tensor | None = None) -> None:
         """``target`` has a label per token or pixel, and only marks those to ignore with -100."""
         shapes = f"{tuple(old.shape)} and the new {tuple(new.shape)}"
+        normalised = [are_probabilities(classes_last(scores)) & (not self.sigmoid) for scores in (old, new)]
         new, old = (classes_last(scores.detach())[..., : self.num_old] for scores in (new, old))
         if new.shape != old.shape or old.shape[-1] != self.num_old:
             raise ExtendError(
@@ -60,7 +61,7 @@ class LogitDrift(Metric):
         if self.sigmoid:  # each label is a two-way choice between its logit and zero
             new, old = (F.pad(scores.reshape(-1, 1), (1, 0)) for scores in (new, old))
             same = same.reshape(-1, 1)
-        before, after = old.log_softmax(1), new.log_softmax(1)
+        before, after = map(log_probabilities, (old, new), normalised)
         terms = (before.exp() * (before - after)).masked_fill(before.isneginf(), 0)
         kl = terms.sum(1).nan_to_num(torch.inf, torch.inf).clamp(min=0).masked_fill(same.all(1), 0)
         self.largest = torch.maximum(self.largest, change.amax(0).to(self.largest))

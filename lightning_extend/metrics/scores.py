@@ -24,6 +24,17 @@ def as_rows(scores: Tensor) -> Tensor:
     return classes_last(scores).flatten(0, -2)
 
 
+def are_probabilities(scores: Tensor) -> Tensor:
+    """Whether the model ends in a softmax. The classes are on the last axis."""
+    return (scores >= 0).all() & ((scores.float().sum(-1) - 1).abs() < 1e-2).all() & (scores.shape[-1] > 1)
+
+
+def log_probabilities(rows: Tensor, normalised: Tensor | None = None) -> Tensor:
+    """Of logits, or of scores that are probabilities already."""
+    normalised = are_probabilities(rows) if normalised is None else normalised
+    return torch.where(normalised, rows.clamp(min=1e-30).log(), rows).log_softmax(1)
+
+
 def labelled_rows(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """(rows, classes) scores and (rows,) class ids, without the rows labelled -100."""
     if scores.ndim == 4 and target.ndim == 3 and scores.shape[2:] != target.shape[1:]:  # scored at a lower resolution

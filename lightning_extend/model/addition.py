@@ -47,12 +47,14 @@ class Calibration(nn.Module):
     scale: Tensor
     offset: Tensor
     replay: Tensor
+    budget: Tensor  # the limit that the shift was calibrated for, or zero
 
     def __init__(self, outputs: int, replay: tuple[int, int]) -> None:
         super().__init__()
         self.register_buffer("scale", torch.ones(outputs))
         self.register_buffer("offset", torch.zeros(outputs))
         self.shift = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.register_buffer("budget", torch.zeros(()))
         self.register_buffer("replay", torch.zeros(replay))
 
     @torch.no_grad()
@@ -60,6 +62,7 @@ class Calibration(nn.Module):
         self.scale.fill_(1)
         self.offset.zero_()
         self.shift.zero_()
+        self.budget.zero_()
 
 
 class Addition(nn.Module):

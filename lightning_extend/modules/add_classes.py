@@ -282,12 +282,15 @@ class AddClasses(Adder):
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and not self.solved:
             self._hold_budget()
 
-    def on_train_end(self) -> None:
+    def settle(self) -> bool:
         if not self.solved:
             self._hold_budget()
+        return False
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
         if self.budget is not None:
             publish(self.budget, self.trainer, self)
-        super().on_train_end()
 
     def on_fit_end(self) -> None:
         self._steps = None

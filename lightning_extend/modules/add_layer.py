@@ -85,7 +85,7 @@ class AddLayer(Inserted):
 
     def setup(self, stage: str) -> None:
         if self._passes is not None:  # a fit was cut short
-            self._settle()
+            self._abandon()
         super().setup(stage)
         if stage == "fit" and not self.force and not val_loaders(self.trainer):
             raise ExtendError(
@@ -120,9 +120,8 @@ class AddLayer(Inserted):
     def on_train_end(self) -> None:
         super().on_train_end()
         best = None if self._best is None else self._best[0]
-        step = Step(self.names, self.current_epoch, best, self.force or bool(best and best.won))
-        self._settle()
-        self.report(step)
+        self._passes = self._best = None
+        self.report(Step(self.names, self.current_epoch, best, self.force or bool(best and best.won)))
 
     def report(self, step: Step) -> None:
         """Keeps, logs and prints the outcome of a fit."""
@@ -130,12 +129,15 @@ class AddLayer(Inserted):
         publish(self.results[0], self.trainer, self)
         show(self.results[0])
 
-    def _settle(self) -> None:
-        """Takes the weights that the user keeps."""
+    def settle(self) -> bool:
         if self._best is not None and (self.force or self._best[0].won):
             self.learned.load_state_dict(self._best[1])
         elif not self.force:
             self.revert()
+        return True
+
+    def _abandon(self) -> None:
+        self.settle()
         self._passes = self._best = None
 
     # Held-out data.
@@ -203,4 +205,4 @@ class AddLayer(Inserted):
     def _finish(self) -> None:
         super()._finish()
         if self._passes is not None and self.trainer.interrupted:
-            self._settle()
+            self._abandon()

@@ -36,4 +36,5 @@ def hold_budget(module: "AddClasses", limit: float) -> Budget:
     module.check_target(labels)
     budget = calibrate_budget(scores, labels, module.num_old, limit, module.class_names)
     shift.data.fill_(budget.shift)
+    module.addition.calibration.budget.fill_(limit)
     return budget

@@ -182,7 +182,12 @@ class Extender(LightningModule):
         if time.perf_counter() >= self._next_check:
             self.check_guard()
 
+    def settle(self) -> bool:
+        """Gives the model its final values, once training has ended. True if they may not be the last validated."""
+        return False
+
     def on_train_end(self) -> None:
+        self.settle()
         self.check_guard()
 
     def teardown(self, stage: str) -> None:

@@ -62,6 +62,7 @@ def grow(
     val, shares = _held_out(train, val, development, steps)
 
     insertions: list[Insertion] = []
+    logged = 0
     network, record = module.original, Growth([], "development", module.task == "regression")
     shared = ("block", "trainable", "task", "distill", "links", "force", "cache", "io", "optimizer", "lr_scheduler")
     for place, share in zip(islice(cycle(module.after), steps), shares, strict=True):
@@ -71,7 +72,10 @@ def grow(
         if fitter.state.fn is not None or isinstance(fitter.strategy.launcher, _MultiProcessingLauncher):
             raise ExtendError("trainer= must make a new Trainer on each call, and one that does not spawn or fork.")
         fitter.callbacks.insert(0, EarlyStopping("val/loss", patience=patience))  # type: ignore[attr-defined]
+        loop = fitter.fit_loop.epoch_loop
+        loop._batches_that_stepped = logged  # the steps may share a logger, whose axis must not start again
         fitter.fit(step, train, val)
+        logged = loop._batches_that_stepped + 1
         if not record.steps[-1].kept:
             break
         network, insertions = step.export(), insertions + step.insertions

@@ -2,16 +2,15 @@
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
 from ..errors import ExtendError, OutputMovedError
+from ..reporting.log import is_a
 
 CASTS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
 def refuse_sharding(trainer: Trainer) -> None:
-    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+    if is_a(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"):
         raise ExtendError(
             f"{type(trainer.strategy).__name__} is not supported: it shards and casts the weights. Use strategy='ddp'."
         )
@@ -29,7 +28,7 @@ def refuse_settings(trainer: Trainer, registered: bool, dtype: torch.dtype = tor
             "Use precision='bf16-mixed', '16-mixed' or '32-true'."
         )
     for callback in trainer.callbacks if registered and trainer.state.fn == "fit" else ():  # type: ignore[attr-defined]
-        if isinstance(callback, StochasticWeightAveraging | EMAWeightAveraging):
+        if is_a(callback, "StochasticWeightAveraging", "EMAWeightAveraging"):
             raise OutputMovedError(
                 f"{type(callback).__name__} rewrites frozen weights or statistics, which moves the old outputs. "
                 "Use WeightAveraging(), with multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(decay) for an EMA."

@@ -31,13 +31,13 @@ def publish(result: Result, trainer: Trainer, pl_module: LightningModule) -> Non
     step = trainer.fit_loop.epoch_loop._batches_that_stepped
     with isolate_rng():  # a logger may draw random file names
         for logger in trainer.loggers:
-            if row := scalars | (_media(result) if is_wandb(logger) else {}):
+            if row := scalars | (_media(result) if is_a(logger, "WandbLogger") else {}):
                 logger.log_metrics(row | {"epoch": trainer.current_epoch}, step)
 
 
-def is_wandb(logger: object) -> bool:
-    """By name, because ``lightning`` and ``pytorch_lightning`` each have a class of their own."""
-    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)
+def is_a(value: object, *classes: str) -> bool:
+    """``isinstance`` by name, because ``lightning`` and ``pytorch_lightning`` each have classes of their own."""
+    return any(kind.__name__ in classes for kind in type(value).__mro__)
 
 
 def _media(result: Result) -> dict[str, Any]:
