@@ -102,7 +102,7 @@ class FinalLayers:
             raise ExtendError(
                 f"Found {'several heads' if options else 'no final Linear layer that is being trained'} to re-fit. "
                 "Set layer= to the classifier's name, or io=ModelIO(scores=...) to its logits. Frozen and protected "
-                f"layers are never changed, so unfreeze yours; the last that learns is {listing(list(noise)[-1:]) or 'none'}."
+                f"layers must be unfrozen first; the last that learns is {listing(list(noise)[-1:]) or 'none'}."
             )
         ((self.path, (self.blocks, self.classes)),) = options.items()
         self.rest = torch.ones(self.classes, dtype=torch.bool)

@@ -38,7 +38,7 @@ class ExtensionArtifact(AnyCallback):
             with TemporaryDirectory() as folder:
                 pl_module.save(folder)
                 artifact.add_dir(folder)  # which copies the files
-                logger.experiment.log_artifact(artifact)  # type: ignore[attr-defined]
+                logger.experiment.log_artifact(artifact)
 
 
 def _wandb_loggers(trainer: Trainer) -> list[Any]:
