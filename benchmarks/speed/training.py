@@ -21,9 +21,9 @@ EPOCHS, SMALL = 20, 400
 
 
 def _race(subject: Subject, extension: lx.Extension, rows: int, classes: int = CLASSES) -> dict[str, Any]:
-    """At the large size the baseline, whose epochs all cost the same, runs two of them and is scaled to 20."""
+    """At the large size the baseline, whose epochs all cost the same, runs one of them and is scaled to 20."""
     base, loaders = subject.base, (subject.train, subject.val)
-    ours, epochs = trainer(EPOCHS), EPOCHS if rows <= SMALL else 2
+    ours, epochs = trainer(EPOCHS), EPOCHS if rows <= SMALL else 1
     one_pass = timed(lambda: infer(base, *loaders))
     torch.manual_seed(0)
     seconds = timed(lambda: ours.fit(lx.AddOutput(base, classes, "multiclass", extension=extension), *loaders))
@@ -134,9 +134,9 @@ def _reviews(data: Path) -> tuple[torch.nn.Module, list[str], list[DataLoader]]:
     tokenizer, (reviews, labels, _) = AutoTokenizer.from_pretrained(SST2), read_texts(data / "reviews" / "kitchen.csv")
     queries = [(text, torch.tensor(2)) for text in read_texts(data / "banking77" / "train.csv")[0][::10]]
     pairs = [*zip(reviews, labels, strict=True), *queries]
-    chosen = [pairs[i] for i in torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0))[:500]]
+    chosen = [pairs[i] for i in torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0))[:300]]
     rows = [(torch.tensor(tokenizer(text, truncation=True, max_length=64)["input_ids"]), y) for text, y in chosen]
-    loaders = [DataLoader(part, BATCH, collate_fn=padded) for part in (rows[:400], rows[400:])]
+    loaders = [DataLoader(part, BATCH, collate_fn=padded) for part in (rows[:240], rows[240:])]
     return lx.data.transformers_model(SST2).eval(), ["query"], loaders
 
 

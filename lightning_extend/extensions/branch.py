@@ -1,7 +1,6 @@
 """A small network on one depth, or on several at once."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +59,14 @@ class Branch(Extension):
         cells = [Inlet.layout(shape, self.plan["patches"])[1] for shape in shapes]
         self.canvas = cells.index(max(cells))
         width = self.width or (16 if max(cells) > 512 else 32 if max(cells) > 128 else 64)
-        self.inlets: Any = nn.ModuleList(Inlet(shape, width, self.plan["patches"]) for shape in shapes)
-        for inlet in self.inlets:
+        inlets = [Inlet(shape, width, self.plan["patches"]) for shape in shapes]
+        self.inlets = nn.ModuleList(inlets)
+        for inlet in inlets:
             if inlet.cells < max(cells):  # or a heat map may lock on to the coarse grid, a pixel off in every other row
                 nn.init.zeros_(inlet.project.weight)
-        kind = self.inlets[self.canvas].kind
+        kind = inlets[self.canvas].kind
         self.blocks = nn.ModuleList([Block(kind, width), Block(kind, width, dilation=2)])
-        self.readout = Readout(width, sum(inlet.channels for inlet in self.inlets), outputs, max(cells))
+        self.readout = Readout(width, sum(inlet.channels for inlet in inlets), outputs, max(cells))
         self.out = nn.Linear(self.readout.width, outputs)
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.out.bias)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,14 +49,15 @@ class SideNetwork(Extension):
 
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
         shapes = [_reduced(torch.empty(1, *shape, device="meta")).shape[1:] for shape in shapes]
-        self.inlets: Any = nn.ModuleList(Inlet(shape, self.width, self.plan["patches"]) for shape in shapes)
+        inlets = [Inlet(shape, self.width, self.plan["patches"]) for shape in shapes]
+        self.inlets = nn.ModuleList(inlets)
         # The side network takes the size of each rung that has positions; a vector is added to every cell.
         self.leaders = [0]
-        for index, inlet in enumerate(self.inlets[1:], 1):
+        for index, inlet in enumerate(inlets[1:], 1):
             self.leaders.append(index if inlet.cells > 1 or inlet.kind == "tokens" else self.leaders[-1])
-        self.blocks = nn.ModuleList(Block(self.inlets[leader].kind, self.width) for leader in self.leaders)
+        self.blocks = nn.ModuleList(Block(inlets[leader].kind, self.width) for leader in self.leaders)
         self.gates = nn.Parameter(torch.zeros(len(shapes) - 1))
-        self.readout = Readout(self.width, self.inlets[-1].channels, outputs, self.inlets[self.leaders[-1]].cells)
+        self.readout = Readout(self.width, inlets[-1].channels, outputs, inlets[self.leaders[-1]].cells)
         self.out = nn.Linear(self.readout.width, outputs)
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.out.bias)
