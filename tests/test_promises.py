@@ -105,7 +105,8 @@ def test_the_guard_names_what_moved(kind, first, options, message):
 @pytest.mark.parametrize("validated", [True, False])
 @pytest.mark.parametrize("kind", MODULES)
 def test_a_correct_run_prints_no_warning(kind, validated):
-    trainer = tiny.trainer(max_epochs=2, enable_checkpointing=True, enable_model_summary=True)
+    averaging = [callbacks.WeightAveraging()] * validated
+    trainer = tiny.trainer(max_epochs=2, enable_checkpointing=True, enable_model_summary=True, callbacks=averaging)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(MODULES[kind](tiny.mlp().eval()), *loaders()[: 1 + validated])

@@ -1,6 +1,7 @@
 """A small network on one depth, or on several at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ class Branch(Extension):
     """
 
     masks_padding = True
+    inlets: Any  # a ModuleList of Inlet
     decays = True
 
     def __init__(self, tap: str | Sequence[str] | None = None, width: int | None = None) -> None:

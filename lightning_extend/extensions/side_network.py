@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ class SideNetwork(Extension):
     lr = 5e-3
 
     masks_padding = True
+    inlets: Any  # a ModuleList of Inlet
     decays = True
 
     def __init__(self, taps: Sequence[str] | None = None, width: int = 48) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -143,6 +144,9 @@ class Extender(LightningModule):
         if self.trainer.state.fn == "fit" and not self.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined():
             vars(self)["validation_step"] = None
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if any(isinstance(callback, WeightAveraging) for callback in callbacks):
+            # It takes configure_model for a sign of sharding. Here that hook only builds the new part.
+            warnings.filterwarnings("ignore", "You're using the WeightAveraging callback with a model that overrides")
         if not any(isinstance(callback, _Cleanup) for callback in callbacks):
             callbacks.append(_Cleanup())
         return []
