@@ -172,7 +172,7 @@ def report(seeds):
         print(
             "gate", seed, [(r["epoch"] + 1, round(r["gain"], 3), r["accepted"]) for r in load("gated", seed)["refits"]]
         )
-    for margin in (0.03, 0.02, 0.01, 0.0):
+    for margin in (0.07, 0.05, 0.03, 0.01):
         goal = before[:, -1].mean() - margin
         first = [next((i + 1 for i, value in enumerate(x.mean(0)) if value >= goal), None) for x in (before, after)]
         print(f"first epoch at {100 * goal:.1f}%: plain {first[0]}, re-fitted {first[1]}")
@@ -198,7 +198,7 @@ def report(seeds):
         curves.plot(epochs, 100 * x.mean(0), style, label=label)
         curves.fill_between(epochs, 100 * x.amin(0), 100 * x.amax(0), alpha=0.15)
     curves.set(xlabel="epoch", ylabel="test accuracy (%)")
-    curves.legend(frameon=False)
+    curves.legend(framealpha=1)
     image = heat.imshow(svcca, aspect="auto", origin="lower", extent=(0.5, EPOCHS + 0.5, -0.5, len(LAYERS) - 0.5))
     heat.set(xlabel="epoch", yticks=range(len(LAYERS)), yticklabels=LAYERS)
     figure.colorbar(image, label="SVCCA with the last epoch")
