@@ -134,7 +134,7 @@ def tied():
 @pytest.mark.parametrize(
     ("build", "y", "options", "message"),
     [
-        (lambda: tiny.mlp().requires_grad_(False), TRAIN[1], {}, "never changed"),
+        (lambda: tiny.mlp().requires_grad_(False), TRAIN[1], {}, "Frozen and protected layers"),
         (lambda: tiny.mlp()[:-1].append(Cosine(16, 3)), TRAIN[1], {}, "Set layer="),
         (tied, TRAIN[1], {}, "tied"),
         (tiny.mlp, TRAIN[1], {"layer": "head"}, "no layer 'head'"),
@@ -241,7 +241,7 @@ def test_a_protected_head_stays_exact(layer):
         "new_head.3.weight",
         "new_head.3.bias",
     }
-    with pytest.raises(lx.ExtendError, match="protected layers are never changed"):
+    with pytest.raises(lx.ExtendError, match="Frozen and protected layers"):
         fit(TwoHeads(), lx.GraphFreeze("old_head"), refit=lx.ICKRefit("old_head"))
 
 
