@@ -102,7 +102,8 @@ class FinalLayers:
             raise ExtendError(
                 f"Found {'several heads' if options else 'no final Linear layer that is being trained'} to re-fit. "
                 "Set layer= to the classifier's name, or io=ModelIO(scores=...) to its logits. Frozen and protected "
-                f"layers must be unfrozen first; the last that learns is {listing(list(noise)[-1:]) or 'none'}."
+                "layers are never changed; the last that learns is "
+                f"{listing(list(noise)[-1:]) or 'none, so unfreeze the new head'}."
             )
         ((self.path, (self.blocks, self.classes)),) = options.items()
         self.rest = torch.ones(self.classes, dtype=torch.bool)
