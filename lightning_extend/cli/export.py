@@ -100,8 +100,19 @@ class _Scores(nn.Module):
         super().__init__()
         self.model, self.io = model, io
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | dict[str, Tensor]:
-        output = self.model(*args, **kwargs)
+    # torch 2.13 cannot match dynamic shapes to arguments that have no name.
+    def forward(
+        self,
+        *args: Tensor,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        **kwargs: Tensor,
+    ) -> Tensor | dict[str, Tensor]:
+        text = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        named = {name: x for name, x in (text | {"pixel_values": pixel_values}).items() if x is not None}
+        output = self.model(*args, **named, **kwargs)
         if not (isinstance(output, dict) and "old" in output):
             return self.io.get_scores(output)
         return {"logits": self.io.get_scores(output)} | {name: x for name, x in output.items() if name != "old"}
