@@ -84,7 +84,7 @@ class Budget(Result):
         return {f"budget/{name}": value for name, value in figures.items()}
 
     def table(self) -> Table:
-        columns = ["", "shift", "cannibalisation", "new recall", "new precision", "worst-hit class", "its loss"]
+        columns = ["", "lowered by", "cannibalisation", "new recall", "new precision", "worst-hit class", "its loss"]
         marks = {0: "no shift", self.shift: "chosen"}
         points = sorted(self.curve, key=lambda point: (point.shift != self.shift, point.shift != 0))
         rows = [(marks.get(point.shift, ""), *point) for point in points]

@@ -77,7 +77,7 @@ class SimilarityResult(Result):
         rows, columns = (range(0, len(x), math.ceil(len(x) / most)) for x, most in ((layers, 20), (self.times, 10)))
         axes.set_yticks(rows, [shorten(layers[row]) for row in rows])
         axes.set_xticks(columns, [str(self.times[column]) for column in columns])
-        axes.set_xlabel(self.axis)
+        axes.set(xlabel=self.axis, ylabel="layer")
         figure.colorbar(image, label=f"SVCCA with {self.against}")
 
 

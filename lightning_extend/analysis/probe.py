@@ -83,7 +83,7 @@ class ProbeResult(Result):
         return self.depths[self.features].close and not self.located
 
     def verdict(self) -> str:
-        best, last = (f"{shorten(name, 60)} ({self.scores[name]:.2f})" for name in (self.best, self.features))
+        best, last = (f"{shorten(name, 60)!r} ({self.scores[name]:.2f})" for name in (self.best, self.features))
         if not self.learnable:
             return f"No depth beats guessing on {self.rows:,} rows: the top score is {max(self.scores.values()):.2f}."
         if self.head_suffices:

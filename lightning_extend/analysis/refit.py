@@ -1,6 +1,7 @@
 """Re-fitting the final layer alone to its optimum ("Icing on the Cake", arXiv:1807.06540), if that helps."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -77,13 +78,14 @@ class RefitResult(Result):
 
     def verdict(self) -> str:
         last = self.history[-1]
+        layers = re.sub(r"'additions\.\d+\.extension[\w.]*'", "the added rows", listing(self.layers))
         if not self.layers:
             return "The head has converged: it was solved to its optimum, so there is nothing to re-fit."
         within = ", which is within noise" if 0 < last.gain <= last.noise else ""
         fate = "It was kept; these rows chose it." if last.accepted else "It was not kept."
         return (
             f"The final layer {'has converged' if self.converged else 'is still gaining'}: a re-fit of "
-            f"{listing(self.layers)} takes held-out accuracy from {last.before:.1%} to {last.after:.1%}{within}. {fate}"
+            f"{layers} takes held-out accuracy from {last.before:.1%} to {last.after:.1%}{within}. {fate}"
         )
 
     def table(self) -> Table:

@@ -16,8 +16,6 @@ from ..graph.taps import INPUT
 from .extended import ExtendedModel
 from .names import class_names_of
 
-__all__ = ["class_names_of", "merge", "merge_rounding", "widen"]
-
 
 class SplitLinear(nn.Linear):
     """A Linear whose first ``old`` rows are multiplied apart, so that they round as they did before it grew."""
