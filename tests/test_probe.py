@@ -193,6 +193,15 @@ def test_add_output_follows_the_probe(start, kind, capsys):
     assert capsys.readouterr().out.count("Depth probe") == 1
 
 
+@pytest.mark.parametrize(("rows", "kind"), [(140, lx.Head), (400, lx.Branch)])
+def test_few_examples_get_a_solved_head_at_the_best_depth(rows, kind):
+    x, module = torch.randn(rows + 200, 8), lx.AddOutput(Bottleneck(), 3, "multiclass")
+    y = x[:, 4:7].argmax(1)
+    tiny.trainer(max_epochs=15).fit(module, tiny.loader(x[:rows], y[:rows]))
+    assert type(module.extension) is kind
+    assert (tiny.run(module, x[rows:]).new.argmax(1) == y[rows:]).float().mean() > 0.8
+
+
 def test_add_output_refuses_a_target_that_no_depth_holds():
     trainer = tiny.trainer()
     with pytest.raises(lx.ExtendError, match="No depth beats guessing"):

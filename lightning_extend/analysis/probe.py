@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STREAM = 32  # a loader with no length may never end, so only this many samples' worth of it is read
+FEW = 50  # examples per class; with ten, a branch fell ten points short of a solved head on its own tap
 MARGIN = 0.02  # scores closer than this count as equal, however many rows tell them apart
 
 
@@ -50,6 +51,7 @@ class ProbeResult(Result):
     Attributes:
         features: The layer that the classifier reads, or the last one.
         learnable: Whether the top score is clearly above guessing.
+        few: Whether a multiclass target has too few examples of each class to train a branch.
     """
 
     depths: dict[str, Depth]
@@ -57,6 +59,7 @@ class ProbeResult(Result):
     task: str
     rows: int
     learnable: bool
+    few: bool
 
     title = "Depth probe"
     key = "probe"
@@ -82,6 +85,11 @@ class ProbeResult(Result):
     def head_suffices(self) -> bool:
         return self.depths[self.features].close and not self.located
 
+    @property
+    def early_head(self) -> bool:
+        """Whether a solved head on the best depth, which is what its probe measured, is safer than a branch."""
+        return self.few and not self.depths[self.best].needs_position
+
     def verdict(self) -> str:
         best, last = (f"{shorten(name, 60)!r} ({self.scores[name]:.2f})" for name in (self.best, self.features))
         if not self.learnable:
@@ -90,7 +98,8 @@ class ProbeResult(Result):
             return f"The last features, {last}, hold the target as well as any depth: a Head suffices."
         if self.depths[self.features].close:
             return f"The target is a position, which the last features, {last}, only approximate: use a Branch."
-        return f"The target is best read at {best}. The last features, {last}, hold less of it: use a Branch."
+        advice = "with so few examples, use a Head there" if self.early_head else "use a Branch"
+        return f"The target is best read at {best}. The last features, {last}, hold less of it: {advice}."
 
     def status(self) -> Status:
         return "info" if self.learnable else "fail"
@@ -164,6 +173,8 @@ def choose_extension(result: ProbeResult, site: Site) -> Extension:
         )
     if result.head_suffices:
         return Head()
+    if result.early_head:
+        return Head(result.best)
     # A probe cannot tell whole pixels from halves, so a position is also read at full resolution.
     # The last features add context, and all that a head would have had.
     return Branch([*[finest(site.survey)] * result.located, result.best, result.features])
@@ -193,7 +204,9 @@ def _scored(sample: Sample) -> ProbeResult:
         for tap, (pooled, *placed) in losses.items()
     }
     # Three standard errors, because the top score is the luckiest of many.
-    return ProbeResult(depths, sample.features, task, len(rows), _clearly_worse(holdout.guess, top, 3))
+    learnable = _clearly_worse(holdout.guess, top, 3)
+    few = task == "multiclass" and count < min(sample.size, FEW * len(targets.unique()))
+    return ProbeResult(depths, sample.features, task, len(rows), learnable, few)
 
 
 def _distinct(summaries: Tensor) -> Tensor:
