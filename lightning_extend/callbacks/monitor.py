@@ -12,7 +12,7 @@ from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..modules.extender import Extender
 from ..modules.loaders import Pass, precision, val_loaders
-from ..modules.ranks import Unpadded
+from ..modules.ranks import Unpadded, gather
 from ..reporting.result import Result
 from ..reporting.terminal import progress
 from .base import ResultCallback, is_ours
@@ -181,9 +181,7 @@ class Monitor(ResultCallback):
 
     def gathered(self, trainer: Trainer) -> dict[Any, Any]:
         """The metrics summed over the ranks, of which some may have seen no batch."""
-        ranks = [self._metrics] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(ranks, self._metrics)
+        ranks = gather(self._metrics) if trainer.world_size > 1 else [self._metrics]
         merged: dict[Hashable, Metric] = {}
         for key, metric in (item for metrics in ranks for item in metrics.items()):
             if merged.setdefault(key, metric) is not metric:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_rows
+from ..graph.pooling import token_mask
 
 Task = Literal["regression", "binary", "multiclass", "multilabel"]
 MISSING = -100
@@ -68,9 +69,11 @@ def task_loss(scores: Tensor, target: Tensor, task: Task, weight: Tensor | None 
     return (losses * present).sum() / present.sum().clamp(min=1)
 
 
-def distillation(scores: Tensor, teacher: Tensor, softmax: bool) -> Tensor:
+def distillation(scores: Tensor, teacher: Tensor, softmax: bool, mask: Tensor | None) -> Tensor:
     """Learning without Forgetting: the divergence of softened class probabilities, or else the squared change."""
     scores, teacher = scores.float(), teacher.float()
+    if (real := token_mask(scores, mask)) is not None:  # padding agrees with the teacher, and so costs nothing
+        scores = torch.where(real[..., None], scores, teacher)
     if not softmax:
         return F.mse_loss(scores, teacher)
     student, wanted = (F.log_softmax(class_rows(x) / TEMPERATURE, -1) for x in (scores, teacher))

@@ -14,7 +14,6 @@ from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension
 from ..extensions.head import Head
 from ..graph.modes import evaluating
-from ..graph.pooling import token_mask
 from ..model.losses import check_choice, distillation
 from ..model.split import Scores, Split, Trainable
 from .attached import Attached
@@ -233,11 +232,9 @@ class Adder(Attached):
         old, teacher = scores.old, scores.teacher
         if not self.distill or old is None or teacher is None:
             return 0.0
-        if (real := token_mask(old, inputs.mask)) is not None:
-            old = torch.where(real[..., None], old, teacher)
         labels = self.needs_old and self.task == "multilabel"
         softmax = self.classifier is not None and self.classifier.classes > 1 and not labels
-        return self.distill * distillation(old, teacher, softmax)
+        return self.distill * distillation(old, teacher, softmax, inputs.mask)
 
     def anchoring(self) -> Tensor | float:
         if self.trainable != "classifier" or self.classifier is None:

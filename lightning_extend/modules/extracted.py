@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..graph.modes import full_precision
 from ..graph.spool import Table
 from .feed import Batch, Feed
 from .ranks import gather
@@ -47,5 +48,5 @@ class Extracted:
         """For an extension with a ``solve`` of its own, which sees all ranks' rows."""
         shares, device = gather(self.columns()), self.feed.module.device
         x, y, old = (torch.cat([share[name] for share in shares]).to(device) for name in ("x", "y", "old"))
-        with torch.autocast(device.type, enabled=False):
+        with full_precision(x):
             extension.solve(x, y, old, earlier)

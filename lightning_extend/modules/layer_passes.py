@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..analysis.growth import mistakes
@@ -12,7 +11,6 @@ from ..errors import ExtendError
 from ..graph.cache import BatchCache, RowCache
 from ..graph.cut import Cut, find_cut, run_above
 from ..graph.modes import evaluating
-from ..graph.pooling import token_mask
 from ..graph.spool import Spool
 from ..graph.survey import Survey
 from ..graph.taps import INPUT, first_tensor, tapped
@@ -68,9 +66,8 @@ class Passes:
         target = as_target(self.io.get_target(batch), self.task, tuple(scores.shape))
         losses = {"task": task_loss(scores, target, self.task)}
         if self.distill:
-            real = token_mask(scores, inputs.mask)
-            student = scores if real is None else torch.where(real[..., None], scores, frozen[SCORES])
-            losses["distill"] = self.distill * distillation(student, frozen[SCORES], self.task == "multiclass")
+            softmax = self.task == "multiclass"
+            losses["distill"] = self.distill * distillation(scores, frozen[SCORES], softmax, inputs.mask)
         if self.links.links:
             right = None
             if self.judges:
