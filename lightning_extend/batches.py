@@ -51,6 +51,11 @@ class Inputs(NamedTuple):
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
     @property
+    def others(self) -> list[Any]:
+        """The arguments that are no tensors."""
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if not isinstance(leaf, Tensor)]
+
+    @property
     def size(self) -> int:
         """The number of examples."""
         for tensor in self.tensors:
@@ -65,6 +70,11 @@ class Inputs(NamedTuple):
         if mask is None and self.args and isinstance(self.args[0], Mapping):
             return self.args[0].get("attention_mask")
         return mask
+
+    @property
+    def width(self) -> int:
+        """The number of tokens, padding included, or 0 if there is no attention mask."""
+        return 0 if self.mask is None else self.mask.shape[-1]
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtendError
-from ..graph.classifier import class_axis, class_rows
-from ..graph.pooling import pool
+from ..graph.classifier import class_axis
+from ..graph.pooling import pool, real_rows
 from .extension import Extension, Site
 
 
@@ -60,7 +60,7 @@ class Head(Extension):
 
     def adapt(self, features: list[Tensor], mask: Tensor | None) -> None:
         # One scale for all features: a unit that is quiet in the sample would explode under a scale of its own.
-        rows = class_rows(features[0]).float()
+        rows = real_rows(features[0], mask).float()
         self.mean.copy_(rows.mean(0))
         spread = (rows - self.mean).square().mean().sqrt()
         self.scale.fill_(float(spread) or 1.0)

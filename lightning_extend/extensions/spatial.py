@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import ExtendError
-from ..graph.pooling import as_grid, patch_grid, pool, token_mask
+from ..graph.pooling import as_grid, patch_grid, pool, real_rows, token_mask
 from .extension import Site
 from .head import channels
 
@@ -63,9 +63,7 @@ class Inlet(nn.Module):
         return KINDS[x.ndim - 2], x.numel() // channels(shape)
 
     def adapt(self, x: Tensor, mask: Tensor | None) -> None:
-        x, real = x.float(), token_mask(x, mask)
-        rows = x[real] if real is not None else (x.movedim(1, -1) if x.ndim == 4 else x).flatten(0, -2)
-        means = pool(x, mask)
+        rows, means = real_rows(x.float(), mask), pool(x.float(), mask)
         self.centre.copy_(means.mean(0))
         self.scale.copy_(spread(rows - self.centre))
         self.pooled_scale.copy_(spread(means - self.centre).maximum(self.scale / 100))

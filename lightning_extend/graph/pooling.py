@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from ..batches import Inputs
+from .classifier import class_rows
 
 
 def token_mask(tokens: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -12,6 +13,12 @@ def token_mask(tokens: Tensor, mask: Tensor | None) -> Tensor | None:
     if mask is None or tokens.ndim != 3 or mask.ndim != 2 or mask.shape[1] != tokens.shape[1]:
         return None
     return mask != 0
+
+
+def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
+    """One row for each example, pixel or token that is no padding."""
+    real = token_mask(x, mask)
+    return class_rows(x) if real is None else x[real]
 
 
 def pool(features: Tensor, mask: Tensor | None) -> Tensor:

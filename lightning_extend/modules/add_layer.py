@@ -105,7 +105,7 @@ class AddLayer(Inserted):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         assert self._passes is not None
-        first, *more = (losses := self._passes.losses(batch)).values()
+        first, *more = (losses := self._passes.losses(batch, self.on_host(batch))).values()
         loss = sum(more, first)
         parts = {f"train/{name}": value for name, value in losses.items()} if more else {}
         size = len(self.io.get_target(batch))
@@ -146,7 +146,7 @@ class AddLayer(Inserted):
         """The grown network's scores, and both networks' sums on the first ``rows``."""
         inputs = self.io.get_inputs(batch, self.model)
         if self._passes is not None:
-            previous, scores = self._passes.scores(inputs)
+            previous, scores = self._passes.scores(inputs, self.io.get_inputs(self.on_host(batch), self.model))
         else:
             previous, scores = (
                 self.io.get_scores(inputs.map(Tensor.clone).run(m)) for m in (self.original, self.model)

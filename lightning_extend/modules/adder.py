@@ -19,7 +19,7 @@ from ..model.split import Scores, Split, Trainable
 from .attached import Attached
 from .changes import Changes, hurry, trim_gradients
 from .evaluation import Evaluation
-from .feed import Batch, CacheMode, Feed, edits_batches
+from .feed import Batch, CacheMode, Feed
 from .loaders import is_limited, precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
 from .sample import Sample, take_sample
@@ -156,14 +156,6 @@ class Adder(Attached):
             configured["optimizer"].param_groups[0]["weight_decay"] = weight_decay(self.trainer, self.extension.lr)
         return configured
 
-    # Not transfer_batch_to_device: overriding that makes Lightning warn in every run with a data module.
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        if self._feed is not None and (device or self.device).type != "cpu":
-            self._feed.host = None if edits_batches(self) else batch
-        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-
     def _old_outputs(self) -> Mapping[str, Tensor]:
         return {f"old {path}".strip(): x for path, x in tensors_in(self.example.run(self.original)).items()}
 
@@ -191,6 +183,10 @@ class Adder(Attached):
             self.start_guard(self._old_outputs)
         feed.batches.on = bool(self.cache) and self.freezes
         with evaluating(self), precision(self.trainer):
+            if self.cache and (self.freezes or feed.training.old):
+                checked = Split(self.original, self.model, self.scored, pairs=True)
+                masks_padding = self.extension.masks_padding or not self.freezes
+                (feed.once if self.solves else feed.rows).verify(self.example, checked.frozen, masks_padding)
             if not self.solves:
                 self._prepare_steps(loader)
             elif not (self._resumed and self.solved):
@@ -198,20 +194,16 @@ class Adder(Attached):
         self.fitted, self.solved = True, self.solves
 
     def _prepare_steps(self, loader: Any) -> None:
-        feed, split, example = self.feed, self.feed.training, self.example
-        if self.cache and (self.freezes or split.old):
-            checked = Split(self.original, self.model, self.scored, pairs=True)
-            feed.rows.verify(example, checked.frozen, self.extension.masks_padding or not self.freezes)
-        sample = take_sample(feed, loader)
+        feed = self.feed
+        repeats = feed.repeats(loader)
+        sample = take_sample(feed, loader, repeats)
         if not self.fitted:
             with torch.autocast(self.device.type, enabled=False):
                 self.extension.adapt(sample.features, sample.mask)
         # The inputs themselves are needed wherever part of the base still runs.
         fixed = self.cache == "dataset" and self.freezes and not isinstance(self.extension, Adapted) and not self.dense
-        batches = feed.fix(loader) if fixed else feed.scan(loader, "Checking the data", **feed.training_options())
-        if feed.rows.on and (fixed or self.trainer.world_size > 1):
-            batches = _extracted(batches, feed)
-        self.study(batches, sample)
+        batches = feed.fix(loader) if fixed else feed.scan(loader, "Reading the data", **feed.training_options())
+        self.study(feed.extracted(batches) if fixed or (repeats and feed.covers(loader)) else batches, sample)
         feed.share()
         self._anchor = ANCHOR * sample.power
 
@@ -290,9 +282,3 @@ class Adder(Attached):
             self._feed.close()
         self._restore()
         super().teardown(stage)
-
-
-def _extracted(batches: Iterator[Batch], feed: Feed) -> Iterator[Batch]:
-    for batch in batches:
-        feed.rows(batch.inputs, batch.host)
-        yield batch

@@ -22,7 +22,7 @@ from ..graph.modes import evaluating, follow_device, private_copy, unwrapped
 from ..model import storage
 from ..reporting.result import Result
 from . import optimizers
-from .loaders import precision
+from .loaders import edits_batches, precision
 from .optimizers import LRSchedulerCallable, OptimizerCallable
 from .settings import refuse_settings, refuse_sharding
 
@@ -71,6 +71,7 @@ class Extender(LightningModule):
         self.results: list[Result] = []
         self._guard: Guard | None = None
         self._next_check = 0.0
+        self._moved: tuple[Any, Any] = None, None
         self.eval()
 
     # What a subclass supplies.
@@ -115,7 +116,7 @@ class Extender(LightningModule):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guard": None}
+        return super().__getstate__() | {"_guard": None, "_moved": (None, None)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.original._apply(fn, recurse)
@@ -163,6 +164,19 @@ class Extender(LightningModule):
                 )
             self.train()
 
+    # Not transfer_batch_to_device: overriding that makes Lightning warn in every run with a data module.
+    def _apply_batch_transfer_handler(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        moved = super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        if self._fitting and (device or self.device).type != "cpu" and not edits_batches(self):
+            self._moved = batch, moved
+        return moved
+
+    def on_host(self, batch: Any) -> Any:
+        """The latest batch as it was before its move to a card, where reading it would wait. Any other as it is."""
+        return self._moved[0] if self._moved[1] is batch else batch
+
     def configure_optimizers(self) -> Any:
         return optimizers.configure(self.trainer, self.parameter_groups(), self.optimizer, self.lr_scheduler)
 
@@ -195,7 +209,7 @@ class Extender(LightningModule):
         self.check_guard()
 
     def teardown(self, stage: str) -> None:
-        self._guard = None
+        self._guard, self._moved = None, (None, None)
         self.eval()
 
     def start_guard(self, outputs: Callable[[], Mapping[str, Tensor]] = dict) -> None:

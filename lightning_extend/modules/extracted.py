@@ -22,11 +22,10 @@ class Extracted:
 
     def frozen(self, batch: Batch) -> Any:
         """A batch's frozen work, checked."""
-        split = self.feed.training
-        frozen = split.frozen(batch.inputs)
+        frozen = self.feed.once(batch.inputs, batch.host)
         check_finite(frozen, self.examples, self.feed.io.get_ids(batch.raw))
         self.examples += batch.inputs.size
-        return split.unpack(frozen)
+        return self.feed.training.unpack(frozen)
 
     def keys(self, batch: Batch) -> Tensor:
         """Cross-validation folds follow a row's content, so copies share one, and sharding changes none."""

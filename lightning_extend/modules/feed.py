@@ -1,13 +1,11 @@
 """Batches with their frozen work done, at most once."""
 
-import random
+import math
 from collections.abc import Iterator, Sized
+from operator import length_hint
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,10 +14,12 @@ from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..graph.cache import BatchCache, RowCache
 from ..graph.digest import digest
+from ..graph.rowwise import Rowwise
 from ..graph.spool import Spool
 from ..model.split import Split
 from ..reporting.terminal import progress
-from .loaders import Pass, as_step_gets, is_limited, train_loader, variant
+from .extender import Extender
+from .loaders import Pass, as_step_gets, edits_batches, is_limited, reseed, train_loader, variant
 from .ranks import gather
 
 CacheMode = Literal["auto", "dataset", False]
@@ -42,20 +42,20 @@ class Rows:
 class Feed:
     """The caches of one fit. Outside ``fit`` it caches nothing."""
 
-    def __init__(self, module: LightningModule, io: ModelIO, training: Split, judging: Split, memory: float) -> None:
+    def __init__(self, module: Extender, io: ModelIO, training: Split, judging: Split, memory: float) -> None:
         self.module, self.io, self.training, self.judging = module, io, training, judging
         spool = Spool(memory)
         self.rows, self.batches = RowCache(training.frozen, spool), BatchCache(judging.frozen, spool)
         self.rows.on = self.batches.on = False
-        self.host: Any = None
+        self.once = Rowwise(training.frozen)  # for a solver's single pass
         self._fixed: dict[int, tuple[Any, Tensor]] = {}  # a row's cache key and target, by index in the data set
         self._witnesses: list[tuple[list[int], str]] = []
         self._source: tuple[Any, str] | None = None
 
     def read(self, raw: Any) -> Batch:
         inputs = self.io.get_inputs(raw, self.module)
-        host, self.host = self.host, None
-        return Batch(inputs, inputs if host is None else self.io.get_inputs(host, self.module), raw)
+        host = self.module.on_host(raw)
+        return Batch(inputs, inputs if host is raw else self.io.get_inputs(host, self.module), raw)
 
     def move(self, raw: Any) -> Batch:
         """Reads a batch that is not on the device yet."""
@@ -74,6 +74,28 @@ class Feed:
             return {"limit": max(limit, TRIAL_BATCHES), "shuffle": True}
         endless = not isinstance(dataset, Sized) and trainer.max_steps > 0 and not is_limited(limit)
         return {"limit": trainer.max_steps * trainer.accumulate_grad_batches if endless else limit}
+
+    def repeats(self, loader: Any) -> bool:
+        """Whether a batch is the same when read with other random numbers."""
+        passes = (Pass(loader, self.module, shard=False, limit=1, seed=seed) for seed in (1, 2))
+        first, second = ([digest(self.read(raw).host.tensors) for raw in batches] for batches in passes)
+        return first == second
+
+    def covers(self, loader: Any) -> bool:
+        """Whether the run is long enough to meet every row."""
+        trainer = self.module.trainer
+        steps = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
+        epochs = length_hint(loader) * (trainer.max_epochs or 0)
+        batches = min(count if count > 0 else math.inf for count in (steps, epochs))
+        whole = length_hint(Pass(loader, self.module, shard=False))
+        return 0 < whole <= batches + 1 and not is_limited(trainer.limit_train_batches)
+
+    def extracted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Fills the cache on the way. In a scan's fixed order a row has the same bits after a resume."""
+        for batch in batches:
+            if self.rows.on and not self.rows.full:
+                self.rows(batch.inputs, batch.host)
+            yield batch
 
     def share(self) -> None:
         """Gives each rank what the others extracted, because the next shuffle deals the rows out anew."""
@@ -121,8 +143,7 @@ class Feed:
         if self._witnesses and epoch & (epoch - 1) == 0:
             indices, before = self._witnesses[epoch.bit_length() % len(self._witnesses)]
             with isolate_rng():
-                for seed in (torch.manual_seed, random.seed, np.random.seed):
-                    seed(7919 + epoch)
+                reseed(7919 + epoch)
                 batch = self.load(indices)
             if digest([*batch.host.tensors, self.io.get_target(batch.raw)]) != before:
                 raise ExtendError(
@@ -137,15 +158,15 @@ class Feed:
     def step(self, raw: Any, frozen: bool = True) -> tuple[Inputs, Tensor, list[Tensor]]:
         """A training batch's inputs, target and frozen work."""
         if isinstance(raw, Rows):
-            self.host = None
             known = [self._fixed.get(index, (None, None)) for index in raw.indices]
             keys, targets = map(list, zip(*known, strict=True))
-            rows = [self.rows.entries.get(key) for key in keys]
+            rows: list[Any] = [self.rows.entries.get(key) for key in keys]
             if None not in rows:
-                device, lengths = self.module.device, torch.tensor([length for _, length in keys])
-                width = int(lengths.max())
-                mask = {"attention_mask": (torch.arange(width) < lengths[:, None]).to(device)} if width else {}
-                return Inputs((), mask), torch.stack(targets).to(device), self.rows.gather(keys, rows, device, width)
+                device, lengths = self.module.device, [length for _, length in keys]
+                real = torch.arange(width := max(lengths)) < torch.tensor(lengths)[:, None]
+                inputs = Inputs((), {"attention_mask": real.to(device, non_blocking=True)} if width else {})
+                target = torch.stack(targets).to(device, non_blocking=True)
+                return inputs, target, self.rows.rowwise.join(rows, lengths, device, width)
         batch = self.load(raw.indices) if isinstance(raw, Rows) else self.read(raw)
         return batch.inputs, self.io.get_target(batch.raw), self.rows(batch.inputs, batch.host) if frozen else []
 
@@ -153,12 +174,3 @@ class Feed:
         if self._source is not None:
             source = self.module.trainer.fit_loop._data_source
             source.instance, source.name = self._source
-
-
-def edits_batches(module: LightningModule, *more: str) -> bool:
-    """Whether a hook of the user's may change a batch on or after its way to the device."""
-    datamodule = module.trainer.datamodule  # type: ignore[attr-defined]
-    hooks = ["on_after_batch_transfer", *more]
-    return any(is_overridden(hook, module) for hook in hooks) or (
-        datamodule is not None and any(is_overridden(hook, datamodule) for hook in [*hooks, "transfer_batch_to_device"])
-    )

@@ -57,11 +57,12 @@ class Passes:
         if self.rows.on:
             with evaluating(grown):
                 self.rows.verify(example, lambda x: self._frozen(x) + self._frozen_for_validation(x)[:1], True)
+            self.rows.rowwise.reshapes = False  # rows come in training order, and must round alike after a resume
 
-    def losses(self, batch: Any) -> dict[str, Tensor]:
+    def losses(self, batch: Any, on_host: Any) -> dict[str, Tensor]:
         """The task's loss, and imitation and the links where they are on."""
-        inputs = self.io.get_inputs(batch, self.grown)
-        frozen = dict(zip(self.needs, self.rows(inputs, inputs), strict=True)) if self.needs else {}
+        inputs, host = (self.io.get_inputs(part, self.grown) for part in (batch, on_host))
+        frozen = dict(zip(self.needs, self.rows(inputs, host), strict=True)) if self.needs else {}
         scores, found = self._run(inputs, frozen)
         target = as_target(self.io.get_target(batch), self.task, tuple(scores.shape))
         losses = {"task": task_loss(scores, target, self.task)}
@@ -82,9 +83,9 @@ class Passes:
             losses["links"] = sum(penalties[1:], penalties[0])
         return losses
 
-    def scores(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def scores(self, inputs: Inputs, host: Inputs) -> tuple[Tensor, Tensor]:
         """The previous and the grown network's scores."""
-        previous, *recorded = self.batches(inputs, inputs)
+        previous, *recorded = self.batches(inputs, host)
         return previous, self._run(inputs, dict(zip(self.cut["recorded"], recorded, strict=True)))[0]
 
     def _run(self, inputs: Inputs, frozen: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:

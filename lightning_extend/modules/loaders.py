@@ -1,14 +1,17 @@
 """Extra passes over a Trainer's data that leave its run exactly as it would have been."""
 
 import copy
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import (
     DataLoader,
@@ -57,17 +60,25 @@ class Pass:
         shard: Each rank reads its own share, with no row twice. Otherwise every rank reads all.
         shuffle: A fixed random order, so that the first batches of sorted data are a fair sample.
         limit: As the Trainer's ``limit_train_batches``.
+        seed: For the random numbers of augmentation. By default they go on from the run's own.
     """
 
     def __init__(
-        self, loader: Any, module: LightningModule, *, shard: bool = True, shuffle: bool = False, limit: float = 1.0
+        self,
+        loader: Any,
+        module: LightningModule,
+        *,
+        shard: bool = True,
+        shuffle: bool = False,
+        limit: float = 1.0,
+        seed: int | None = None,
     ) -> None:
         if isinstance(loader, Iterator):
             raise ExtendError(
                 "The data is a one-shot iterator, so an extra pass would use up its batches. "
                 "Give a DataLoader or a list of batches."
             )
-        self.module, trainer = module, module.trainer
+        self.module, self.seed, trainer = module, seed, module.trainer
         share = slice(trainer.global_rank, None, trainer.world_size) if shard else slice(None)
         self.limit = limit if isinstance(limit, int) else None
         self.batches: Iterable[Any] = loader
@@ -93,7 +104,10 @@ class Pass:
 
     def __iter__(self) -> Iterator[Any]:
         # The pass has random numbers of its own, swapped in for each batch: a reader may stop or raise at any one.
-        batches, state = (as_step_gets(batch, self.module) for batch in self._raw()), _collect_rng_states()
+        with isolate_rng():
+            if self.seed is not None:
+                reseed(self.seed)
+            batches, state = (as_step_gets(batch, self.module) for batch in self._raw()), _collect_rng_states()
         while True:
             with isolate_rng():
                 _set_rng_states(state)
@@ -103,7 +117,14 @@ class Pass:
             yield batch
 
     def _raw(self) -> Iterator[Any]:
+        if self.seed is not None and isinstance(self.batches, DataLoader):
+            self.batches.generator = torch.Generator().manual_seed(self.seed)  # which seeds the workers
         yield from islice(self.batches, self.limit)
+
+
+def reseed(seed: int) -> None:
+    for start in (torch.manual_seed, random.seed, np.random.seed):
+        start(seed)
 
 
 def is_limited(limit: float) -> bool:
@@ -125,6 +146,15 @@ def as_step_gets(batch: Any, module: LightningModule) -> Any:
     trainer = module.trainer
     return trainer.strategy.batch_to_device(
         module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    )
+
+
+def edits_batches(module: LightningModule, *more: str) -> bool:
+    """Whether a hook of the user's may change a batch on or after its way to the device."""
+    datamodule = module.trainer.datamodule  # type: ignore[attr-defined]
+    hooks = ["on_after_batch_transfer", *more]
+    return any(is_overridden(hook, module) for hook in hooks) or (
+        datamodule is not None and any(is_overridden(hook, datamodule) for hook in [*hooks, "transfer_batch_to_device"])
     )
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import ExtendError
-from ..graph.classifier import class_rows
-from ..graph.pooling import token_mask
+from ..graph.pooling import real_rows, token_mask
 from .feed import Feed
 from .ranks import gather
 
@@ -23,7 +22,9 @@ class Sample(NamedTuple):
     power: float  # the mean square of the classifier's input, if the classifier trains
 
 
-def take_sample(feed: Feed, loader: Any) -> Sample:
+def take_sample(feed: Feed, loader: Any, repeats: bool) -> Sample:
+    """Unless the data ``repeats``, this work is never used again, so there is less of it."""
+    wanted = ROWS if repeats else ROWS // 4
     split, seen, scores, power, count = feed.training, [], [], 0.0, 0
     for batch in feed.scan(loader, "Sampling", shard=False, **feed.training_options() | {"shuffle": True}):
         inputs = batch.inputs
@@ -35,11 +36,12 @@ def take_sample(feed: Feed, loader: Any) -> Sample:
         check_finite(features, count)
         seen.append((features, inputs.mask))
         if old is not None and old.numel():
-            scores.append(torch.stack([class_rows(old).amax(1), class_rows(old).mean(1)], 1).float())
+            old = real_rows(old, inputs.mask)
+            scores.append(torch.stack([old.amax(1), old.mean(1)], 1).float())
         if hidden is not None:
-            power = float(hidden.float().square().mean())
+            power = float(real_rows(hidden, inputs.mask).float().square().mean())
         count += inputs.size
-        if count >= ROWS or len(seen) * sum(x.nbytes for x in features) >= BYTES:
+        if count >= wanted or len(seen) * sum(x.nbytes for x in features) >= BYTES:
             break
     first, mask = seen[0]
     tokens = [token_mask(x, mask) is not None for x in first]
