@@ -181,7 +181,7 @@ class Monitor(ResultCallback):
 
     def gathered(self, trainer: Trainer) -> dict[Any, Any]:
         """The metrics summed over the ranks, of which some may have seen no batch."""
-        ranks = gather(self._metrics) if trainer.world_size > 1 else [self._metrics]
+        ranks = gather(self._metrics, trainer)
         merged: dict[Hashable, Metric] = {}
         for key, metric in (item for metrics in ranks for item in metrics.items()):
             if merged.setdefault(key, metric) is not metric:

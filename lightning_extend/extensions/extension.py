@@ -46,7 +46,7 @@ class Extension(nn.Module):
     """
 
     lr = 1e-2  # the peak rate of the default optimizer
-    decays = False  # whether the default optimizer decays its weights
+    decays = False  # whether the default optimizer decays its weights in a regression
     masks_padding = False  # True promises that padded tokens never count, so one cached row serves at any padding
 
     def __init__(self) -> None:

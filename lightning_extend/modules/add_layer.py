@@ -155,7 +155,7 @@ class AddLayer(Inserted):
         return scores, tally(previous[:rows], scores[:rows], target[:rows], self.task)
 
     def _contest(self, sums: Tensor) -> Contest:
-        return contest(torch.stack(gather(sums)).sum(0))
+        return contest(torch.stack(gather(sums, self.trainer)).sum(0))
 
     def on_validation_start(self) -> None:
         self._sums, self._unpadded = torch.zeros(5, dtype=torch.float64), Unpadded()

@@ -143,7 +143,9 @@ class AddOutput(Adder):
 
     def study(self, batches: Iterator[Batch], sample: Sample) -> None:
         targets = [self._target(self.io.get_target(batch.raw)).cpu() for batch in batches]
-        self._calibrate(torch.cat([target for share in gather(targets) for target in share]), not self.fitted)
+        self._calibrate(
+            torch.cat([target for share in gather(targets, self.trainer) for target in share]), not self.fitted
+        )
 
     def _calibrate(self, targets: Tensor, scale: bool) -> None:
         """Checks all the training targets, and takes a regression's units from them."""
@@ -171,7 +173,7 @@ class AddOutput(Adder):
             x = data.frozen(batch).features[0][kept]
             data.append(x=x, y=target[kept], old=x[:, :0], keys=data.keys(batch)[kept])
         rows = data.columns()
-        self._calibrate(torch.cat(gather(rows["y"].clone())), True)
+        self._calibrate(torch.cat(gather(rows["y"].clone(), self.trainer)), True)
         if not isinstance(extension, Head):
             data.solve_alone(extension, [])
             return

@@ -152,7 +152,8 @@ class Adder(Attached):
         if self.solves:
             return torch.optim.SGD([self.addition.calibration.shift], lr=0.0)
         configured = super().configure_optimizers()
-        if self.optimizer is None and self.extension.decays:
+        # It shuts the paths that a position does not need. A classifier loses accuracy by it.
+        if self.optimizer is None and self.extension.decays and self.task == "regression":
             configured["optimizer"].param_groups[0]["weight_decay"] = weight_decay(self.trainer, self.extension.lr)
         return configured
 
@@ -252,7 +253,7 @@ class Adder(Attached):
 
     def on_train_epoch_end(self) -> None:
         self.feed.rows.end_epoch()
-        self.log_dict(self._losses.pop(), prog_bar=True, sync_dist=True, rank_zero_only=True)
+        self.log_dict(self._losses.pop(self.trainer), prog_bar=True, sync_dist=True, rank_zero_only=True)
         super().on_train_epoch_end()
 
     def evaluate(self, batch: Batch) -> Scores:
@@ -270,7 +271,7 @@ class Adder(Attached):
         )
 
     def on_validation_epoch_end(self) -> None:
-        figures, self._evaluation = self._evaluation.figures(), Evaluation()
+        figures, self._evaluation = self._evaluation.figures(self.trainer), Evaluation()
         self.log_dict(figures, sync_dist=True, rank_zero_only=True)  # the ranks agree already
         if self._feed is not None and not self.trainer.sanity_checking:
             self._feed.batches.end_epoch()

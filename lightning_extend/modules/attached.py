@@ -219,7 +219,7 @@ class Attached(Extender):
 
         batches = Pass(loader, self, shard=False, shuffle=True)  # bounded anyway; one batch would prove nothing
         # Rank 0's result stands for all, as augmentation may differ between ranks.
-        self.probe = gather(probe_depths(self.original.base, batches, self.task, io=self.io))[0]
+        self.probe = gather(probe_depths(self.original.base, batches, self.task, io=self.io), self.trainer)[0]
         self.results = [self.probe]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

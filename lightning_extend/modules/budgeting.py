@@ -29,7 +29,7 @@ def hold_budget(module: "AddClasses", limit: float) -> Budget:
                     )
                     kept = labels.flatten() != MISSING
                     rows.append((class_rows(scores)[kept].cpu(), labels.flatten()[kept].cpu()))
-    rows = [row for share in gather(rows) for row in share]
+    rows = [row for share in gather(rows, module.trainer) for row in share]
     if not rows:
         raise ExtendError("max_cannibalisation= needs labels in the validation data, and it has none.")
     scores, labels = map(torch.cat, zip(*rows, strict=True))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from ..errors import ExtendError, listing, nearest
@@ -36,9 +37,9 @@ def class_ids(wanted: Sequence[str | int], names: Sequence[str], argument: str) 
     return ids
 
 
-def check_labels_vary(target: Tensor, names: Sequence[str]) -> None:
+def check_labels_vary(target: Tensor, names: Sequence[str], trainer: Trainer) -> None:
     """``target`` has a column for each new label of a multilabel task."""
-    target = torch.cat(gather(target.clone()))
+    target = torch.cat(gather(target.clone(), trainer))
     check_labels(target, "multilabel", len(names))
     for name, column in zip(names, target.T, strict=True):
         if not (column > 0.5).any() or not (column < 0.5).any():
@@ -72,10 +73,10 @@ class Tally:
         self.traffic += labels.bincount(minlength=len(self.names))
         self.confident += labels[probability >= max(0.5, 1.5 / self.old)].bincount(minlength=len(self.names))
 
-    def check(self) -> None:
+    def check(self, trainer: Trainer) -> None:
         """Adds up the ranks' counts, and refuses data that would teach the wrong thing."""
         for name in ("labelled", "traffic", "confident", "sent"):
-            setattr(self, name, sum(gather(getattr(self, name).clone())))
+            setattr(self, name, sum(gather(getattr(self, name).clone(), trainer)))
         names, earlier, seen = self.names, self.earlier, self.labelled + self.confident
         if absent := [
             name for name, count in zip(names[self.old :], self.labelled[self.old :], strict=True) if not count

@@ -25,7 +25,7 @@ PIXELS = 128  # kept of each class in each image: neighbours add little, and all
 def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> None:
     data, head, new = Extracted(module.feed, module.memory), module.extension, len(module.new_classes)
     tally = _extract(module, batches, data)
-    tally.check()
+    tally.check(module.trainer)
     rows, (labelled, traffic) = data.columns(), tally.weights()
     x, y, old = rows["x"], rows["y"], rows["old"]
     weight = torch.where(rows["traffic"], traffic[y], labelled[y])
@@ -40,7 +40,9 @@ def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> None:
     else:
         head.set_rows(*fit_softmax(x, y, classes=new, **options).parameters())
     if module.replay:
-        replay.store(module.model, x, y.masked_fill(rows["traffic"], MISSING), rows["keys"], module.replay)
+        replay.store(
+            module.model, x, y.masked_fill(rows["traffic"], MISSING), rows["keys"], module.replay, module.trainer
+        )
 
 
 def solve_labels(module: "AddClasses", batches: Iterator[Batch]) -> None:
@@ -51,7 +53,7 @@ def solve_labels(module: "AddClasses", batches: Iterator[Batch]) -> None:
         target = module.labels(module.io.get_target(batch.raw), old, batch.inputs)
         data.append(x=features[0], y=target[:, -new:], keys=data.keys(batch))
     rows = data.columns()
-    check_labels_vary(rows["y"], module.new_classes)
+    check_labels_vary(rows["y"], module.new_classes, module.trainer)
     linear = fit_logistic(rows["x"], rows["y"], folds=rows["keys"], distributed=module.trainer.world_size > 1)
     head.set_rows(linear.weight, linear.bias)
 

@@ -32,7 +32,7 @@ class ClassSteps:
         if module.task == "multilabel":
             new = len(module.new_classes)
             seen = [class_rows(self._read(batch)[0])[:, -new:].unique(dim=0).cpu() for batch in batches]
-            check_labels_vary(torch.cat([torch.empty(0, new), *seen]), module.new_classes)
+            check_labels_vary(torch.cat([torch.empty(0, new), *seen]), module.new_classes, module.trainer)
         else:
             self._count(batches)
         if not module.fitted:
@@ -66,7 +66,7 @@ class ClassSteps:
         for batch in module.scan_traffic():
             old = module.feed.rows(batch.inputs, batch.host)[-1]
             tally.label_traffic(class_rows(old)[module.predicted(old, batch.inputs).flatten() != MISSING])
-        tally.check()
+        tally.check(module.trainer)
         self.weight, traffic = (weight.to(module.device) for weight in tally.weights())
         self.traffic_weight = traffic * float(tally.traffic.sum() / tally.labelled.sum())
         self.has_traffic = bool(tally.traffic.any())

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
 from ..graph.classifier import class_axis
@@ -38,7 +39,7 @@ class Evaluation:
         rows, target = self.unpadded(index, loader, len(target)), target.clone()
         target[rows:] = MISSING if module.task == "multiclass" else torch.nan
         if prefix not in self.metrics:
-            made = task_metrics(module.task, judged.shape[class_axis(judged)])
+            made = task_metrics(module.task, judged.shape[class_axis(judged)], module.trainer)
             self.metrics[prefix] = {key: metric.to(judged.device) for key, metric in made.items()}
         pair = metric_inputs(judged, target, module.task)
         for metric in self.metrics[prefix].values():
@@ -46,7 +47,7 @@ class Evaluation:
         self.losses.add(prefix, loss := task_loss(judged, target, module.task), rows)
         return module.reported(scores) | {"loss": loss}
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self, trainer: Trainer) -> dict[str, Any]:
         """Over all ranks."""
         metrics = {f"{prefix}/{key}": metric for prefix, made in self.metrics.items() for key, metric in made.items()}
-        return {key: metric.compute() for key, metric in metrics.items()} | self.losses.pop()
+        return {key: metric.compute() for key, metric in metrics.items()} | self.losses.pop(trainer)

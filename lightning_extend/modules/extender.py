@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..batches import ModelIO
+from ..batches import ModelIO, tensors_in
 from ..errors import ExtendError, listing
 from ..graph.digest import fingerprint
 from ..graph.guard import Guard, named_tensors
@@ -71,7 +71,7 @@ class Extender(LightningModule):
         self.results: list[Result] = []
         self._guard: Guard | None = None
         self._next_check = 0.0
-        self._moved: tuple[Any, Any] = None, None
+        self._moved: tuple[Any, ...] = ()
         self.eval()
 
     # What a subclass supplies.
@@ -116,7 +116,7 @@ class Extender(LightningModule):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guard": None, "_moved": (None, None)}
+        return super().__getstate__() | {"_guard": None, "_moved": ()}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.original._apply(fn, recurse)
@@ -169,13 +169,13 @@ class Extender(LightningModule):
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
         moved = super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-        if self._fitting and (device or self.device).type != "cpu" and not edits_batches(self):
-            self._moved = batch, moved
+        if self._fitting and _identity(moved) != _identity(batch) and not edits_batches(self):
+            self._moved = batch, moved, _identity(moved)
         return moved
 
     def on_host(self, batch: Any) -> Any:
-        """The latest batch as it was before its move to a card, where reading it would wait. Any other as it is."""
-        return self._moved[0] if self._moved[1] is batch else batch
+        """The batch before its move to a card, where hashing it would wait, if it is the latest and unedited."""
+        return self._moved[0] if self._moved and self._moved[2] == _identity(batch) else batch
 
     def configure_optimizers(self) -> Any:
         return optimizers.configure(self.trainer, self.parameter_groups(), self.optimizer, self.lr_scheduler)
@@ -209,7 +209,7 @@ class Extender(LightningModule):
         self.check_guard()
 
     def teardown(self, stage: str) -> None:
-        self._guard, self._moved = None, (None, None)
+        self._guard, self._moved = None, ()
         self.eval()
 
     def start_guard(self, outputs: Callable[[], Mapping[str, Tensor]] = dict) -> None:
@@ -286,6 +286,11 @@ class Extender(LightningModule):
 
         module = load(checkpoint_path, base, io)
         return module.to(options["map_location"]) if options.get("map_location") else module
+
+
+def _identity(batch: Any) -> list[tuple[int, int]]:
+    """Of its tensors, since DDP puts them into new containers."""
+    return [(id(x), 0 if x.is_inference() else x._version) for x in tensors_in(batch).values()]
 
 
 def plain_model(base: nn.Module, io: ModelIO) -> nn.Module:

@@ -40,12 +40,12 @@ class Extracted:
     def columns(self) -> dict[str, Tensor]:
         """This rank's rows. A rank that read no batch gets empty columns of the right kind."""
         columns = {name: table.tensor() for name, table in self.tables.items()}
-        empty = max(gather({name: rows[:0].clone() for name, rows in columns.items()}), key=len)
-        return empty | columns
+        empty = gather({name: rows[:0].clone() for name, rows in columns.items()}, self.feed.module.trainer)
+        return max(empty, key=len) | columns
 
     def solve_alone(self, extension: Any, earlier: list[Any]) -> None:
         """For an extension with a ``solve`` of its own, which sees all ranks' rows."""
-        shares, device = gather(self.columns()), self.feed.module.device
+        shares, device = gather(self.columns(), self.feed.module.trainer), self.feed.module.device
         x, y, old = (torch.cat([share[name] for share in shares]).to(device) for name in ("x", "y", "old"))
         with full_precision(x):
             extension.solve(x, y, old, earlier)

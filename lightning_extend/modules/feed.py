@@ -99,13 +99,13 @@ class Feed:
 
     def share(self) -> None:
         """Gives each rank what the others extracted, because the next shuffle deals the rows out anew."""
-        if self.module.trainer.world_size > 1:
+        if (trainer := self.module.trainer).world_size > 1:
             blocks = iter(list(self.rows.blocks())) if self.rows.on else iter(())
-            while any(received := gather(next(blocks, None))):
+            while any(received := gather(next(blocks, None), trainer)):
                 for rank, block in enumerate(received):
                     if block is not None and rank != self.module.global_rank:
                         self.rows.add(block[0], [x.to(self.module.device) for x in block[1]])
-            self._fixed = {index: row for fixed in gather(self._fixed) for index, row in fixed.items()}
+            self._fixed = {index: row for fixed in gather(self._fixed, trainer) for index, row in fixed.items()}
 
     # cache="dataset"
 

@@ -152,10 +152,8 @@ def as_step_gets(batch: Any, module: LightningModule) -> Any:
 def edits_batches(module: LightningModule, *more: str) -> bool:
     """Whether a hook of the user's may change a batch on or after its way to the device."""
     datamodule = module.trainer.datamodule  # type: ignore[attr-defined]
-    hooks = ["on_after_batch_transfer", *more]
-    return any(is_overridden(hook, module) for hook in hooks) or (
-        datamodule is not None and any(is_overridden(hook, datamodule) for hook in [*hooks, "transfer_batch_to_device"])
-    )
+    hooks = ["transfer_batch_to_device", "on_after_batch_transfer", *more]
+    return any(is_overridden(hook, owner) for hook in hooks for owner in (module, datamodule))
 
 
 def _index_batches(loader: DataLoader[Any], shuffle: bool, limited: bool) -> list[list[int]]:

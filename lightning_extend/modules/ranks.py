@@ -4,16 +4,17 @@ from collections import Counter
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler
 
 T = TypeVar("T")
 
 
-def gather(value: T) -> list[T]:
+def gather(value: T, trainer: Trainer) -> list[T]:
     """Every rank's value, in rank order. Keep tensors on the CPU."""
-    if not dist.is_available() or not dist.is_initialized():
+    if trainer.world_size == 1:  # a process group may be left from an earlier run, with its other ranks gone
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
+    values: list[Any] = [None] * trainer.world_size
     dist.all_gather_object(values, value)
     return values
 

@@ -4,6 +4,7 @@ from itertools import groupby, islice
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from ..batches import Inputs
@@ -12,7 +13,7 @@ from ..model.extended import ExtendedModel
 from .ranks import gather
 
 
-def store(model: ExtendedModel, features: Tensor, labels: Tensor, keys: Tensor, count: int) -> None:
+def store(model: ExtendedModel, features: Tensor, labels: Tensor, keys: Tensor, count: int, trainer: Trainer) -> None:
     """Gives the last addition ``count`` rows of each class that has none yet. The keys make the choice random."""
     names, addition = model.class_names or [], model.additions[-1]
     known = {name for earlier in model.additions[:-1] for name in earlier.layout.replay}
@@ -21,7 +22,7 @@ def store(model: ExtendedModel, features: Tensor, labels: Tensor, keys: Tensor, 
         rows = (labels == label).nonzero()[:, 0]
         first = rows[keys[rows].argsort()[:count]]
         chosen += [(label, int(keys[row]), features[row].clone()) for row in first if names[label] not in known]
-    chosen = sorted((row for share in gather(chosen) for row in share), key=lambda row: row[:2])
+    chosen = sorted((row for share in gather(chosen, trainer) for row in share), key=lambda row: row[:2])
     kept = [row for _, group in groupby(chosen, lambda row: row[0]) for row in islice(group, count)]
     addition.layout.replay = [names[label] for label, _, _ in kept]
     addition.calibration.replay = torch.stack([x for _, _, x in kept]).to(addition.calibration.scale)

@@ -55,7 +55,7 @@ def take_sample(feed: Feed, loader: Any, repeats: bool) -> Sample:
     mask = None if mask is None else _stack([mask for _, mask in seen])
     top, mean = (torch.cat(scores) if scores else torch.zeros(1, 2)).T
     floor = float(top.min() - top.std(correction=0) / 2) - 1
-    return Sample(joined, mask, *gather((floor, float(top.median() - mean.min()), power))[0])
+    return Sample(joined, mask, *gather((floor, float(top.median() - mean.min()), power), feed.module.trainer)[0])
 
 
 def check_finite(features: list[Tensor], start: int, ids: list[Any] | None = None) -> None:

@@ -1,5 +1,6 @@
 """The usual metrics of each task."""
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics import classification as metrics
@@ -19,18 +20,19 @@ class Losses:
         total, count = self.sums.get(prefix, (0.0, 0))
         self.sums[prefix] = total + loss.detach() * rows, count + rows
 
-    def pop(self) -> dict[str, float]:
+    def pop(self, trainer: Trainer) -> dict[str, float]:
         """The means over all ranks, which then start again."""
         own, self.sums = self.sums, {}
-        ranks = gather({prefix: (float(total), count) for prefix, (total, count) in own.items()})
+        ranks = gather({prefix: (float(total), count) for prefix, (total, count) in own.items()}, trainer)
         sums = {prefix: [sum(rank[prefix][i] for rank in ranks if prefix in rank) for i in (0, 1)] for prefix in own}
         return {f"{prefix}/loss": total / max(count, 1) for prefix, (total, count) in sums.items()}
 
 
-def task_metrics(task: Task, outputs: int) -> dict[str, Metric]:
-    options: dict = {"ignore_index": MISSING, "validate_args": False}
+def task_metrics(task: Task, outputs: int, trainer: Trainer) -> dict[str, Metric]:
+    synced: dict = {"sync_on_compute": trainer.world_size > 1}
+    options = synced | {"ignore_index": MISSING, "validate_args": False}
     if task == "regression":
-        return {"mae": MeanAbsoluteError(), "rmse": MeanSquaredError(squared=False)}
+        return {"mae": MeanAbsoluteError(**synced), "rmse": MeanSquaredError(squared=False, **synced)}
     if task == "multiclass" and outputs > 1:
         accuracy = metrics.MulticlassAccuracy(outputs, average="micro", **options)
         return {"accuracy": accuracy, "f1": metrics.MulticlassF1Score(outputs, **options)}

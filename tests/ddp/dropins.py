@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import lightning_extend as lx
-from lightning_extend.modules.ranks import gather
 from tests import tiny
+from tests.ddp import gather
 from tests.heads import Classifier, TwoHeads, changed, data, state
 
 

@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional as F
 
 import lightning_extend as lx
-from lightning_extend.modules.ranks import gather
 from tests import tiny
+from tests.ddp import gather
 
 
 def two(**options):
@@ -81,3 +81,13 @@ def case_padded_validation_rows_count_once(folder):
     trainer: L.Trainer = two()
     trainer.fit(module, tiny.loader(*noisy(100)), tiny.loader(x, y, 2))
     assert torch.isclose(trainer.callback_metrics["val/accuracy"], (tiny.run(module, x).argmax(1) == y).float().mean())
+
+
+def case_one_rank_goes_on_alone_after_the_fit(folder):
+    module, (x, y), trainer = lx.AddClasses(base(), ["d"]), noisy(60), two()
+    trainer.fit(module, tiny.loader(*noisy(100, 1)))
+    if trainer.is_global_zero:
+        accuracy = tiny.trainer(devices=1).test(module, tiny.loader(x, y), verbose=False)[0]["test/accuracy"]
+        assert abs(accuracy - (tiny.run(module, x).argmax(1) == y).float().mean()) < 1e-6
+        tiny.trainer(devices=1).fit(lx.AddClasses(base(), ["d"]), tiny.loader(x, y), tiny.loader(x, y))
+    assert gather(trainer.global_rank) == [0, 1]
