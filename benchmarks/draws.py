@@ -16,6 +16,9 @@ from .common import ENCODERS
 
 # The penalty of a base's head, as cross-validation chooses it for all of a data set's classes.
 L2 = {"banking77": 1e-4, "cifar100": 1.6e-3}
+QUIET: dict[str, Any] = {"accelerator": "cpu", "num_sanity_val_steps": 0} | dict.fromkeys(
+    ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+)
 
 
 def arguments(description: str | None, draws: int) -> argparse.Namespace:
@@ -41,8 +44,7 @@ def loader(x: Tensor, y: Tensor, size: int = 1024, shuffle: bool = False) -> Dat
 
 
 def trainer(**options: Any) -> L.Trainer:
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return L.Trainer(accelerator="cpu", num_sanity_val_steps=0, **{"max_epochs": 1} | quiet | options)
+    return L.Trainer(**{"max_epochs": 1} | QUIET | options)
 
 
 def mean(values: Sequence[float] | Tensor, digits: int = 1, scale: float = 100) -> str:

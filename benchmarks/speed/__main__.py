@@ -1,4 +1,4 @@
-"""Prints one line per job, each a ratio from one process on one thread, in CPU seconds."""
+"""Prints the speed table. Each figure is a ratio of CPU seconds, on one thread, within one job."""
 
 import argparse
 import contextlib
@@ -7,24 +7,38 @@ import io
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
-from . import resources, training
-from .training import SMALL
+from . import classes, probe, resources, solver, training
+from .subjects import SMALL
 
 MODELS, SIZES = ("resnet", "vit", "bert"), (SMALL, 10 * SMALL)
 JOBS = [
-    *((training.add_class, model, SMALL) for model in ("resnet", "distilbert")),
-    *((training.head, model, rows) for rows in SIZES for model in MODELS),
-    (training.photos_cli, "resnet", SMALL),
-    *((training.augmented, model, SMALL) for model in MODELS[:2]),
-    *((training.branch, model, rows) for rows in SIZES for model in MODELS),
-    *((training.lora, model, rows) for rows in SIZES for model in MODELS),
-    *((resources.serving, model, SMALL) for model in MODELS),
+    *(
+        (job, model, rows)
+        for rows in SIZES
+        for job in (training.head, training.augmented, training.branch, training.lora)
+        for model in MODELS
+    ),
+    *((training.photos, model, SMALL) for model in MODELS[:2]),
+    *((classes.add_class, model, SMALL) for model in ("resnet", "distilbert")),
+    *((solver.solver, name, rows) for name in ("banking77", "cifar100") for rows in (1000, 2000, 10_000)),
+    *((probe.probe, model, SMALL) for model in MODELS),
+    *((resources.serving, model, SMALL) for model in (*MODELS, "bert12")),
+    *((resources.side_memory, model, 32) for model in MODELS),
     *((resources.scale, "linear", rows) for rows in (100_000, 1_000_000)),
     (resources.importing, "none", 0),
 ]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    return f"{value:.3g}" if isinstance(value, float) and value < 1000 else str(value)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -32,16 +46,13 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", default=["*"], help="globs of job/model/rows, such as 'head/*/400'")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    threadpool_limits(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    print("Lists are in the order Python, command, baseline.")
     for job, model, rows in JOBS:
         name = f"{job.__name__}/{model}/{rows}"
         if any(fnmatch.fnmatch(name, pattern) for pattern in args.only):
             with contextlib.redirect_stdout(io.StringIO()):
                 figures = job(args.data, model, rows)
-            print(
-                name,
-                *(f"{key}: {value:.3g}" for key, value in figures.items() if value is not None),
-                sep=" | ",
-                flush=True,
-            )
+            print(name.ljust(26), *(f"{key}: {_shown(value)}" for key, value in figures.items()), sep=" | ", flush=True)

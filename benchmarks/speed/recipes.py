@@ -1,8 +1,6 @@
 """What a user would write without this package, given the same new network, optimizer and schedule."""
 
 import copy
-import time
-from collections.abc import Callable
 from typing import Any
 
 import lightning as L
@@ -14,19 +12,7 @@ import lightning_extend as lx
 from lightning_extend.graph.taps import INPUT, first_tensor, layer_of
 from lightning_extend.modules import optimizers
 
-from .. import draws
-
 IO = lx.ModelIO()
-
-
-def trainer(epochs: int, **options: Any) -> L.Trainer:
-    return draws.trainer(max_epochs=epochs, **options)
-
-
-def timed(work: Callable[[], Any]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
 
 
 @torch.no_grad()
@@ -45,7 +31,7 @@ def with_lora(base: nn.Module, blocks: list[str]) -> nn.Module:
 
 
 class Plain(L.LightningModule):
-    """Runs all of ``base`` at each step, and reads one layer with a forward hook."""
+    """Runs all of ``base`` at each step, and reads one layer with a forward hook. ``rate`` is that of its adapters."""
 
     def __init__(self, base: nn.Module, tap: str, head: lx.Extension, rate: float = 0.0) -> None:
         super().__init__()

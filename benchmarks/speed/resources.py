@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_extend as lx
 
-from .recipes import IO, timed, trainer, with_lora
+from ..draws import trainer
+from .clock import timed
+from .recipes import IO, Plain, with_lora
 from .subjects import CLASSES, SUBJECTS
 
 
@@ -34,7 +37,29 @@ def serving(data: Path, model: str, rows: int) -> dict[str, Any]:
         inputs.run(peer)
 
     times = [(timed(lambda x=x: x.run(ours)), timed(lambda x=x: off_then_on(x))) for x in batches * 3]
-    return {"seconds": sum(a for a, _ in times), "times faster": statistics.median(b / a for a, b in times)}
+    return {"times faster": statistics.median(b.seconds / a.seconds for a, b in times)}
+
+
+def _tensor_peak(run: Callable[[], Any], base: nn.Module) -> float:
+    """MiB of tensors alive at once during ``run``, from the allocator's own events, and one copy of the weights."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    alive = accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return (max(alive) + sum(value.nbytes for value in base.state_dict().values())) / 2**20
+
+
+def side_memory(data: Path, model: str, rows: int) -> dict[str, Any]:
+    """Two steps, the second with the optimizer's state, on one batch of ``rows``. The cache is on disk."""
+    subject = SUBJECTS[model](data, rows, side=224)
+    loader = DataLoader([subject.train.collate_fn(subject.train.dataset)], batch_size=None)
+    module = lx.AddOutput(subject.base, CLASSES, "multiclass", extension=lx.SideNetwork(), memory=0)
+    ours = _tensor_peak(lambda: trainer(max_epochs=2).fit(module, loader), subject.base)
+    example = IO.get_inputs(next(iter(loader)), subject.base)
+    head = lx.AddOutput(subject.base, CLASSES, "multiclass", extension=lx.Head(subject.features), example=example)
+    plain = Plain(subject.base.train(), subject.features, head.extension, rate=5e-5)
+    usual = _tensor_peak(lambda: trainer(max_epochs=2).fit(plain, loader), subject.base)
+    return {"MiB, ours and fine-tuning": [ours, usual], "share saved": 1 - ours / usual}
 
 
 def _own_memory() -> float:
@@ -75,11 +100,11 @@ class _Clusters(Dataset[Any]):
 
 def scale(data: Path, model: str, rows: int) -> dict[str, Any]:
     """One more class beside 1,000, on 512 features, with a budget of 1 GiB."""
-    train, base, run = _Clusters(rows, 1), nn.Sequential(nn.Identity(), nn.Linear(512, 1000)), trainer(1)
+    train, base, run = _Clusters(rows, 1), nn.Sequential(nn.Identity(), nn.Linear(512, 1000)), trainer()
     base[1].weight.data, base[1].bias.data = train.centres[:1000], -train.centres[:1000].square().sum(1) / 2
     loaders, seconds = [DataLoader(part, batch_size=None) for part in (train, _Clusters(10_000, 10**6))], []
     peak = _peak(lambda: seconds.append(timed(lambda: run.fit(lx.AddClasses(base, ["new"], memory=1), *loaders))))
-    return {"seconds": seconds[0], "GiB": peak, "accuracy": float(run.callback_metrics["val/accuracy"])}
+    return {"seconds": seconds[0].seconds, "GiB": peak, "accuracy": float(run.callback_metrics["val/accuracy"])}
 
 
 def importing(data: Path, model: str, rows: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Pretrained models, each with a real task that it was not trained on."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from ..common import MINILM, RESNET, imagenet_input, read_images, read_texts
 
 VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-CLASSES, BATCH, SIDE = 40, 32, 128
+CLASSES, BATCH, SIDE, SMALL = 40, 32, 128, 400
 
 
 class Subject(NamedTuple):
@@ -31,7 +32,7 @@ def _chosen(labels: torch.Tensor, rows: int) -> list[int]:
 
 def _loaders(splits: list[list[Any]], collate: Callable[..., Any], training: Callable[..., Any]) -> list[DataLoader]:
     return [
-        DataLoader(splits[0], BATCH, shuffle=True, collate_fn=training),
+        DataLoader(splits[0], BATCH, shuffle=True, collate_fn=training, generator=torch.Generator().manual_seed(0)),
         DataLoader(splits[1], BATCH, collate_fn=collate),
     ]
 
@@ -65,16 +66,24 @@ def vit(data: Path, rows: int, augment: bool = False, side: int = SIDE) -> Subje
     return Subject(base, *_images(data, rows, augment, side), "head:input", "blocks.5", top)
 
 
-def bert(data: Path, rows: int) -> Subject:
+def bert(data: Path, rows: int, augment: bool = False, side: int = 0, name: str = MINILM) -> Subject:
     from transformers import AutoModel, AutoTokenizer
 
-    tokenizer, splits = AutoTokenizer.from_pretrained(MINILM), []
+    tokenizer, splits = AutoTokenizer.from_pretrained(name), []
     for split, count in (("train", rows), ("test", rows // 4)):
         texts, labels, _ = read_texts(data / "banking77" / f"{split}.csv")
         splits.append([(torch.tensor(tokenizer(texts[i])["input_ids"]), labels[i]) for i in _chosen(labels, count)])
-    base = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
-    top = ["encoder.layer.4", "encoder.layer.5"]
-    return Subject(base, *_loaders(splits, padded, padded), "encoder.layer.5", "encoder.layer.2", top)
+    base = AutoModel.from_pretrained(name, add_pooling_layer=False).eval()
+    blocks = [f"encoder.layer.{index}" for index in range(len(base.encoder.layer))]
+    loaders = _loaders(splits, padded, _misspelt if augment else padded)
+    return Subject(base, *loaders, blocks[-1], blocks[len(blocks) // 2 - 1], blocks[-round(len(blocks) / 4) :])
+
+
+def _misspelt(rows: list[Any]) -> Any:
+    """One word of each text is replaced by a random one."""
+    return padded(
+        [(ids.index_put((torch.randint(1, len(ids), ()),), torch.randint(2000, 30000, ())), y) for ids, y in rows]
+    )
 
 
 def padded(rows: list[Any]) -> dict[str, torch.Tensor]:
@@ -83,3 +92,4 @@ def padded(rows: list[Any]) -> dict[str, torch.Tensor]:
 
 
 SUBJECTS: dict[str, Callable[..., Subject]] = {"resnet": resnet, "vit": vit, "bert": bert}
+SUBJECTS["bert12"] = partial(bert, name=MINILM.replace("L6", "L12"))

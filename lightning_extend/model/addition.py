@@ -100,7 +100,10 @@ class Addition(nn.Module):
         return features
 
     def forward(self, features: list[Tensor], inputs: Inputs) -> Tensor:
-        scores = self.extension(self.read(features, inputs), inputs.mask)
+        return self.score(self.read(features, inputs), inputs.mask)
+
+    def score(self, read: list[Tensor], mask: Tensor | None) -> Tensor:
+        scores = self.extension(read, mask)
         axis, calibration = class_axis(scores), self.calibration
         scores = scores.movedim(axis, -1) * calibration.scale + (calibration.offset - calibration.shift)
         if self.layout.removed:

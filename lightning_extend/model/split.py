@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from ..batches import Inputs
+from ..extensions.adapted import Adapted
 from ..graph.classifier import class_axis, resized
+from ..graph.rowwise import Rowwise
 from ..graph.taps import INPUT
 from .extended import ExtendedModel
 
 Trainable = Literal["extension", "classifier", "all"]
+RECORDED = ":recorded"  # no argument can have this name
 
 
 class Scores(NamedTuple):
@@ -40,6 +43,17 @@ class Split:
         self.classifier = model.classifier.name if model.classifier and self.trainable == "classifier" else None
         self.taps += [] if self.classifier is None else [self.classifier + INPUT]
         original.taps.add(original.base, self.taps)
+        self._above = Rowwise(self._read)
+
+    def verify_adapters(self, example: Inputs) -> None:
+        """Lets the adapted path skip padding too, if that changes nothing."""
+        if isinstance(self.addition.extension, Adapted) and self.trainable != "all" and example.width:
+            features = self.unpack(self.frozen(example)).features
+            self._above.verify(Inputs(example.args, example.kwargs | {RECORDED: features}), self._read, True)
+
+    def _read(self, packed: Inputs) -> list[Tensor]:
+        kwargs = dict(packed.kwargs)
+        return self.addition.read(kwargs.pop(RECORDED), Inputs(packed.args, kwargs))
 
     @torch.no_grad()
     def frozen(self, inputs: Inputs) -> list[Tensor]:
@@ -78,4 +92,7 @@ class Split:
             rows = resized(model.base.get_submodule(self.classifier)(hidden), teacher)
             rows = rows.flatten(1) if teacher.ndim == 2 else rows
             old = torch.cat([rows, teacher.tensor_split([rows.shape[axis]], axis)[1]], axis)
-        return Scores(self.addition(features, inputs), old, teacher)
+        packed = Inputs(inputs.args, inputs.kwargs | {RECORDED: features})
+        # On a card, reading the lengths would wait for it.
+        read = self._above(packed, packed) if self._above.along and packed.tensors[0].is_cpu else self._read(packed)
+        return Scores(self.addition.score(read, inputs.mask), old, teacher)

@@ -188,6 +188,7 @@ class Adder(Attached):
                 checked = Split(self.original, self.model, self.scored, pairs=True)
                 masks_padding = self.extension.masks_padding or not self.freezes
                 (feed.once if self.solves else feed.rows).verify(self.example, checked.frozen, masks_padding)
+                feed.training.verify_adapters(self.example)
             if not self.solves:
                 self._prepare_steps(loader)
             elif not (self._resumed and self.solved):
