@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import lightning_extend as lx
 from lightning_extend.graph import rowwise
+from lightning_extend.graph.products import QuickProducts
 from tests import tiny
 from tests.test_cache import TAP, Reads, Unmasked, agree, counted, fit, padded
 
@@ -89,6 +90,34 @@ def test_large_batches_of_images_run_once_and_in_pieces(make, first, monkeypatch
     plain, seen = fit(base, tiny.loader(x, y), cache=False), counted(base, first)
     pieces = fit(base, tiny.loader(x, y))
     assert max(seen) <= 10 and sum(seen) < 256 + 60 and agree(plain, pieces, x)
+
+
+class Fused(nn.Module):
+    """torch's fused encoder gives zeros at padding and its plain path does not, so this mean tells them apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.wide, self.head = nn.Embedding(64, 256), nn.Linear(256, 256), nn.Linear(256, 3)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 2, 16, batch_first=True), 1)
+
+    def forward(self, ids):
+        tokens = self.encoder(self.wide(self.words(ids)), src_key_padding_mask=ids == 0)
+        return self.head(tokens.sum(1))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_quick_products_give_the_plain_result():
+    base, ids = Fused().eval(), tiny.texts(32, 3)[0]["input_ids"]
+    with QuickProducts() as mode:
+        quick = tiny.run(base, ids)
+    assert mode.used and torch.allclose(quick, tiny.run(base, ids), atol=1e-4)
+
+
+def test_gradients_pass_through_quick_products():
+    layer, x = nn.Linear(256, 256), torch.randn(128, 256, requires_grad=True)
+    with QuickProducts() as mode:
+        total = layer(x).sum()
+    assert mode.used and torch.allclose(torch.autograd.grad(total, x)[0], layer.weight.sum(0), atol=1e-5)
 
 
 def test_a_resumed_run_has_the_same_bits_at_any_padding():

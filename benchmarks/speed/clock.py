@@ -2,12 +2,12 @@
 
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-_rivals: dict[str, Callable[[], Any]] = {}  # a fork inherits them, so they need not pickle
+TURN = 0.25  # seconds: long enough that refilling the CPU's caches does not count
 
 
 class Timed(NamedTuple):
@@ -22,15 +22,24 @@ def timed(work: Callable[[], Any]) -> Timed:
     return Timed(time.process_time() - start, result)
 
 
-def _run(name: str, core: int) -> Timed:
-    os.sched_setaffinity(0, {core})
-    return timed(_rivals[name])
-
-
 def race(**rivals: Callable[[], Any]) -> dict[str, Timed]:
-    """Each rival runs in its own process, and all take turns on one core, so a slow spell hits them alike."""
-    _rivals.update(rivals)
-    with ProcessPoolExecutor(len(rivals), multiprocessing.get_context("fork")) as pool:
-        running = {name: pool.submit(_run, name, max(os.sched_getaffinity(0))) for name in rivals}
-    _rivals.clear()
-    return {name: run.result() for name, run in running.items()}
+    """Each rival runs in its own process, and they take turns, so that a slow spell hits them alike."""
+    context = multiprocessing.get_context("fork")
+    results, running = {name: context.SimpleQueue() for name in rivals}, []
+    try:
+        for name, work in rivals.items():
+            running.append(context.Process(target=lambda name=name, work=work: results[name].put(timed(work))))
+            running[-1].start()
+            os.kill(running[-1].pid, signal.SIGSTOP)
+        while alive := [process for process in running if process.is_alive()]:
+            for process in alive:
+                os.kill(process.pid, signal.SIGCONT)
+                process.join(TURN)
+                if process.is_alive():
+                    os.kill(process.pid, signal.SIGSTOP)
+    finally:
+        for process in running:
+            process.kill()
+    if failed := [name for name, result in results.items() if result.empty()]:
+        raise RuntimeError(f"{failed} failed.")
+    return {name: result.get() for name, result in results.items()}

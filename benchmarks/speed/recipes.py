@@ -45,10 +45,7 @@ class Plain(L.LightningModule):
         inputs = IO.get_inputs(batch, self.inner[0])
         with torch.set_grad_enabled(self.rate > 0 and torch.is_grad_enabled()):
             inputs.run(self.base)
-        features = self.head.prepare([self.seen], inputs.mask)
-        if self.training and self.global_step == 0:
-            self.head.adapt([x.detach() for x in features], inputs.mask)
-        return self.head(features, inputs.mask)
+        return self.head(self.head.prepare([self.seen], inputs.mask), inputs.mask)
 
     def training_step(self, batch: Any) -> Tensor:
         return F.cross_entropy(self(batch), IO.get_target(batch))

@@ -17,7 +17,7 @@ import lightning_extend as lx
 from ..draws import trainer
 from . import command
 from .clock import race
-from .recipes import IO, Plain, infer, with_lora
+from .recipes import Plain, infer, with_lora
 from .subjects import BATCH, CLASSES, SIDE, SMALL, SUBJECTS, Subject
 
 EPOCHS = 20
@@ -46,6 +46,11 @@ class Watch(L.Callback):
         return (EPOCHS - len(cls.accuracies)) * (cls.ends[-1] - cls.ends[-2]), cls.accuracies
 
 
+class Still(L.Callback):
+    def on_before_optimizer_step(self, trainer: L.Trainer, module: L.LightningModule, optimizer: Any) -> None:
+        optimizer.zero_grad()
+
+
 def _compare(
     subject: Subject, extension: lx.Extension, ours: int, theirs: int, every: int = 1, **options: Any
 ) -> dict[str, Any]:
@@ -54,11 +59,11 @@ def _compare(
     options = {"outputs": CLASSES, "task": "multiclass"} | options
     settings: dict[str, Any] = {"max_epochs": EPOCHS, "check_val_every_n_epoch": every}
 
-    def python(epochs: int = ours, **limits: Any) -> Any:
+    def python(epochs: int = ours, **more: Any) -> Any:
         torch.manual_seed(0)
         module = lx.AddOutput(base, extension=extension, **options)
-        trainer(callbacks=[Watch(epochs)], **settings, **limits).fit(module, *loaders)
-        return Watch.read()
+        trainer(**{"callbacks": [Watch(epochs)]} | settings | more).fit(module, *loaders)
+        return module if more else Watch.read()
 
     def cli() -> Any:
         watch = {"class_path": f"{__name__}.Watch", "init_args": {"epochs": ours}}
@@ -69,8 +74,8 @@ def _compare(
         trainer(callbacks=[Watch(theirs)], **settings).fit(plain, *loaders)
         return Watch.read()
 
-    python(1, limit_train_batches=1, limit_val_batches=1)  # loads what the libraries import on first use
-    plain = _plain(subject, extension, options["outputs"])
+    # A step that changes nothing gives the baseline our first weights, and loads what is imported on first use.
+    plain = _plain(subject, python(max_steps=1, limit_val_batches=0, callbacks=[Still()]))
     *runs, one = race(python=python, cli=cli, baseline=baseline, one=partial(infer, base, *loaders)).values()
     *seconds, usual = (run.seconds + run.result[0] for run in runs)
     figures = {
@@ -83,14 +88,15 @@ def _compare(
     return figures | ({"accuracy at the end": runs[0].result[1][-1]} if ours > theirs else {})
 
 
-def _plain(subject: Subject, extension: lx.Extension, outputs: int) -> Plain:
-    lora = isinstance(extension, lx.LoRA)
-    example = IO.get_inputs(subject.train.collate_fn([subject.train.dataset[0]] * 2), subject.base)
-    torch.manual_seed(0)  # the same first weights as ours
-    shape = lx.Head(subject.features) if lora else extension
-    sized = lx.AddOutput(subject.base, outputs, "multiclass", extension=shape, example=example)
-    base = with_lora(subject.base, subject.top) if lora else copy.deepcopy(subject.base).requires_grad_(False)
-    return Plain(base, sized.addition.layout.taps[0], sized.extension.train(), extension.lr * lora)
+def _plain(subject: Subject, start: lx.AddOutput) -> Plain:
+    extension: Any = start.extension
+    if not isinstance(extension, lx.LoRA):
+        return Plain(
+            copy.deepcopy(subject.base).requires_grad_(False), start.addition.layout.taps[0], extension.train()
+        )
+    base: Any = with_lora(subject.base, subject.top)
+    base.get_base_model().load_state_dict(extension.twin.state_dict())
+    return Plain(base, extension.plan["features"], extension.parts["head"].train(), extension.lr)
 
 
 def head(data: Path, model: str, rows: int) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..graph.products import inner
 from ..graph.spool import Table
-from ..solvers.rows import Rows, inner
+from ..solvers.rows import Rows
 
 ROUNDS = 8
 RIVAL = 0.7  # how far a row must beat the nearest old class, and not just the one that it is filed under

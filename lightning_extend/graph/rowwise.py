@@ -1,12 +1,13 @@
 """Running a batch in the shape that is quickest, where a row's result does not depend on its batch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from ..batches import Inputs
+from .products import QuickProducts
 
 Work = Callable[[Inputs], list[Tensor]]
 Row = tuple[list[Tensor], int]  # the results of a piece, and the row's position in them
@@ -15,7 +16,7 @@ CALL = {"cpu": 48, "other": 8192}  # what one more call costs, in tokens; on a C
 
 
 class Rowwise:
-    """Splits a batch into pieces without needless padding, and gives a CPU its images channels-last.
+    """Splits a batch into pieces without needless padding, and gives a CPU its quickest layout and kernels.
 
     That changes a result by rounding only. Until ``verify`` has shown so, batches run as they are.
 
@@ -29,6 +30,7 @@ class Rowwise:
     def __init__(self, work: Work) -> None:
         self.work = work
         self.apart = self.reshapes = self._channels_last = False
+        self._products: QuickProducts | None = None
         self.along: list[bool] = []
         self.tokens: list[bool] = []
 
@@ -37,6 +39,7 @@ class Rowwise:
         self.apart, self.along = False, []
         if any(x.ndim == 0 or len(x) != example.size for x in example.tensors):
             return
+        self._products = QuickProducts() if example.tensors[0].is_cpu else None
         mask, width, length = example.mask, 0, 0
         if mask is not None and mask.ndim == 2 and mask.shape[1] > 1:
             # The first row gets much padding in its batch and none alone, so a base that counts it shows that.
@@ -76,10 +79,13 @@ class Rowwise:
         """The results for some rows of a batch, each piece with the rows that it holds."""
         if self.reshapes:
             try:
-                return [
-                    (group, self.work(self._piece(inputs, group, max(lengths[row] for row in group))))
-                    for group in _groups(inputs, lengths, rows)
-                ]
+                groups = _groups(inputs, lengths, rows)
+                parts = (self._piece(inputs, group, max(lengths[row] for row in group)) for group in groups)
+                with self._products or nullcontext():
+                    results = list(map(self.work, parts))
+                if self._products and not self._products.used:  # looking at every operation has a price
+                    self._products = None
+                return list(zip(groups, results, strict=True))
             except Exception:  # the base's own code, which may need lengths that the example did not try
                 self.reshapes = False
         return [(rows, self.work(inputs if len(rows) == inputs.size else inputs.rows(rows)))]
@@ -104,6 +110,8 @@ class Rowwise:
         if lengths is None:
             return self.work(inputs)
         pieces = self.pieces(inputs, lengths, list(range(len(lengths))))
+        if len(pieces) == 1 and not (self.along and any(self.tokens)):
+            return [x.contiguous() for x in pieces[0][1]]
         found = {row: (block, position) for rows, block in pieces for position, row in enumerate(rows)}
         return self.join([found[row] for row in sorted(found)], lengths, inputs.tensors[0].device, inputs.width)
 

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..graph.products import inner
 from .objective import Curvature, Objective, Point
-from .rows import inner
 
 MEMORY = 10
 ITERATIONS = 2000

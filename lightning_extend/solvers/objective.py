@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .rows import Rows, inner
+from ..graph.products import inner
+from .rows import Rows
 
 KEPT = 2**24  # logits that are kept between steps; more than that are computed anew
 

@@ -112,16 +112,6 @@ def solving(features: Tensor, l2: float | None) -> Iterator[None]:
         yield
 
 
-def inner(a: Tensor, b: Tensor) -> Tensor:
-    """``a @ b.T``. On a CPU through oneDNN, which on AMD processors is twice as fast as the default."""
-    large = len(a) > 4 and a.numel() * len(b) > 2**22
-    if large and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(
-            a.contiguous(), b if b.T.is_contiguous() else b.contiguous(), None, "none", [], ""
-        )
-    return a @ b.T
-
-
 def as_linear(weight: Tensor, bias: Tensor, l2: float) -> nn.Linear:
     # Built on the meta device, as initialising it would draw from the caller's random numbers.
     layer = nn.Linear(weight.shape[1], len(weight), device="meta")
