@@ -47,8 +47,10 @@ SHAPES = {
 
 @pytest.mark.parametrize("l2", [1e-4, 0.1])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_softmax_reaches_scikit_learns_optimum(shape, l2):
-    x, y = problem()
+@pytest.mark.parametrize("n", [300, 900])  # few and many examples a class have different models of the curvature
+def test_softmax_reaches_scikit_learns_optimum(shape, l2, n, monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK", 1)
+    x, y = problem(n)
     x = SHAPES[shape](x)
     ours, theirs = fit_softmax(x, y, l2), reference(x, y, l2)
     best = loss(theirs.coef_, theirs.intercept_, x, y, l2)

@@ -9,57 +9,33 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..graph.products import inner
-from .objective import Curvature, Objective, Point
+from .curvature import Curvature
+from .objective import Objective, Point
 
 MEMORY = 10
 ITERATIONS = 2000
 REWHITEN = (2, 6, 18, 40, 80, 160, 320, 640, 1280)  # the steps after which the curvature is measured again
-
-
-class Whitener:
-    """Inverts a model of the Hessian: for each row, its own mass and centre, and a covariance that all share."""
-
-    def __init__(self, curvature: Curvature, l2: float) -> None:
-        self.mass, self.centre, sample = curvature
-        draws, width = sample.shape
-        variance, mass = sample.square().sum(0), self.mass.mean()
-        # The fewer the draws, the less of their correlations is real.
-        doubt = 4 * min(1, width / draws) ** 2
-        noise = 1e-10 * self.centre.square().mean(0)  # the rounding of a constant feature is no variance
-        diagonal = doubt * variance + noise + l2 / mass
-        self.unit = diagonal.where(diagonal > 0, 1).rsqrt()
-        self.scale = (mass * variance.mean() + l2 + 1e-30) / (self.mass * variance.mean() + l2 + 1e-30) / mass
-        sample = sample * self.unit
-        self.wide = draws < width  # then Woodbury's identity gives the smaller system
-        gram = inner(sample, sample) if self.wide else inner(sample.T, sample.T)
-        gram.diagonal().mul_(1 + 1e-4).add_(1)
-        right = sample if self.wide else torch.eye(width, dtype=gram.dtype, device=gram.device)
-        self.root = torch.linalg.solve_triangular(torch.linalg.cholesky(gram), right, upper=False)
-
-    def __call__(self, gradient: Tensor) -> Tensor:
-        flat = gradient.flatten(0, 2)
-        weights = torch.addcmul(flat[:, :-1], flat[:, -1:], self.centre, value=-1).mul_(self.unit)
-        solved = inner(inner(weights, self.root), self.root.T)
-        weights = (weights - solved if self.wide else solved).mul_(self.unit).mul_(self.scale[:, None])
-        bias = flat[:, -1] / self.mass - (weights * self.centre).sum(1)
-        return torch.cat([weights, bias[:, None]], 1).view_as(gradient)
+# The loss flattens as it falls, so the penalty will count for more than the first models of the curvature say.
+DAMPING = (50, 7, 2)
 
 
 def minimise(objective: Objective, start: Tensor, l2: float, tol: float) -> Point:
     """Descends until the objective is within about ``tol`` of its minimum, relatively."""
-    point = objective(start, l2, _draws(objective, start, 0), objective.logits(start))
+    point = objective(start, l2, Curvature.suited(objective.rows, start, 1), objective.logits(start))
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
+    dampings = iter(DAMPING if torch.equal(start[0], objective.anchor) else DAMPING[-1:])
     scale, values = 0.3, [point.value]
     for iteration in range(1, ITERATIONS):
         if point.curvature is not None:
-            whiten = Whitener(point.curvature, l2)
+            whiten, damping = point.curvature, next(dampings, 1)
+            whiten.close(l2 * damping)
+            history.clear()  # it describes a curvature that is gone, and would double the steps
         direction = objective.project(_direction(point.gradient, history, whiten, scale))
         slope = _dot(direction, point.gradient)
-        if -slope <= tol * point.value + 1e-14:
+        if -slope * damping <= tol * point.value + 1e-14:
             return point
-        draws = _draws(objective, start, iteration) if iteration in REWHITEN else 0
-        found, size = _search(objective, point, direction, slope, l2, draws)
+        effort = max(1, iteration / 18) ** 2 * (iteration in REWHITEN)  # more once the problem has proved hard
+        found, size = _search(objective, point, direction, slope, l2, effort)
         step, change = found.at - point.at, found.gradient - point.gradient
         if (bend := _dot(step, change)) > 0:
             history.append((step, change, bend))
@@ -73,18 +49,12 @@ def minimise(objective: Objective, start: Tensor, l2: float, tol: float) -> Poin
     return point
 
 
-def _draws(objective: Objective, at: Tensor, iteration: int) -> int:
-    """Enough that a whitener costs about half a pass; more once the problem has proved hard."""
-    affordable = max(128, math.sqrt(objective.rows.total * at[..., 0].numel()) / 2)
-    return int(min(affordable * max(1, iteration / 18) ** 2, 4096))
-
-
 def _dot(a: Tensor, b: Tensor) -> float:
     return float(a.flatten() @ b.flatten())
 
 
 def _direction(
-    gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], whiten: Whitener, scale: float
+    gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], whiten: Curvature, scale: float
 ) -> Tensor:
     direction, shares = -gradient, []
     for step, change, bend in reversed(history):
@@ -97,7 +67,7 @@ def _direction(
 
 
 def _search(
-    objective: Objective, point: Point, direction: Tensor, slope: float, l2: float, draws: int
+    objective: Objective, point: Point, direction: Tensor, slope: float, l2: float, effort: float
 ) -> tuple[Point, float]:
     """A lower point along the direction, and the size of the step; zero if there is none."""
     size, logits, change = 1.0, None, objective.logits(direction)
@@ -109,7 +79,8 @@ def _search(
     for _ in range(20):
         if point.logits is not None and change is not None:
             logits = [z.add(dz, alpha=size) for z, dz in zip(point.logits, change, strict=True)]
-        trial = objective(point.at.add(direction, alpha=size), l2, draws, logits)
+        curvature = Curvature.suited(objective.rows, direction, effort) if effort else None
+        trial = objective(point.at.add(direction, alpha=size), l2, curvature, logits)
         gain, after = point.value - trial.value, _dot(direction, trial.gradient)
         # Slopes decide where the values differ by no more than their rounding.
         if gain > -1e-4 * size * slope or (gain > -1e-6 * point.value and after < -0.8 * slope):

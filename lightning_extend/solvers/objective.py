@@ -7,17 +7,10 @@ import torch
 from torch import Tensor
 
 from ..graph.products import inner
+from .curvature import Curvature, accumulate
 from .rows import Rows
 
 KEPT = 2**24  # logits that are kept between steps; more than that are computed anew
-
-
-class Curvature(NamedTuple):
-    """Where the loss bends. Each example counts for each row of the layer by the size of its residual."""
-
-    mass: Tensor  # (rows,)
-    centre: Tensor  # (rows, width): the mean of the examples, so weighted
-    sample: Tensor  # (draws, width): its Gram matrix estimates their covariance about those centres
 
 
 class Point(NamedTuple):
@@ -57,11 +50,13 @@ class Objective:
     held: Tensor | None = None
     bias: bool = True
 
+    def __post_init__(self) -> None:
+        self._tied, self._free = self.tied.to(self.anchor.dtype), self.free.to(self.anchor.dtype)[:, None]
+        self._share, self._index = self._tied / self._tied.sum().clamp(min=1), self.labels.clamp(min=0)
+
     def project(self, change: Tensor) -> Tensor:
-        """The nearest change that is allowed."""
-        tied = self.tied.to(change.dtype)
-        mean = (tied / tied.sum().clamp(min=1)) @ change
-        change = torch.addcmul(change, tied[:, None], mean[..., None, :], value=-1).mul_(self.free[:, None])
+        """Makes a change the nearest one that is allowed, in place."""
+        change.addcmul_(self._tied[:, None], (self._share @ change)[..., None, :], value=-1).mul_(self._free)
         if not self.bias:
             change[..., -1] = 0
         return change
@@ -76,71 +71,49 @@ class Objective:
         total, start = self.weight.new_zeros(()), 0
         for z, dz in zip(logits, change, strict=True):
             part = slice(start, start := start + z.shape[-1])
-            total += self._residual(z.add(dz, alpha=size), part)[1].flatten() @ dz.flatten()
+            total += self._residual(z.add(dz, alpha=size), part).flatten() @ dz.flatten()
         return float(self.rows.sum(total))
 
-    def __call__(self, at: Tensor, l2: float, draws: int = 0, logits: list[Tensor] | None = None) -> Point:
-        """With ``draws``, the point has a curvature, from a sample of about that many examples."""
+    def __call__(
+        self, at: Tensor, l2: float, curvature: Curvature | None = None, logits: list[Tensor] | None = None
+    ) -> Point:
+        """``curvature`` is shown every residual on the way."""
         rows, flat = self.rows, at.flatten(0, 2)
-        gradient, moments = torch.zeros_like(flat), torch.zeros_like(flat)
-        losses = flat.new_zeros(2, dtype=torch.float64)
-        samples = [(flat[:0, :-1], flat[:0, 0].long(), flat[:0, 0])]
+        gradient, losses = torch.zeros_like(flat), flat.new_zeros(2, dtype=torch.float64)
         for index, (part, x) in enumerate(rows.chunks(len(flat))):
-            loss, residual = self._residual(_logits(at, x) if logits is None else logits[index].clone(), part)
-            losses += loss
-            _accumulate(gradient, residual, x)
-            if draws:
-                _accumulate(moments, residual.abs_(), x)
-                samples.append(_draw(residual, x, -(-draws * len(x) // rows.total)))
+            residual = self._residual(_logits(at, x) if logits is None else logits[index].clone(), part, losses)
+            accumulate(gradient, residual, x)
+            if curvature is not None:
+                curvature.see(residual.abs_(), x, part)
         change = at - self.anchor
         change[..., -1] = 0
         gradient = self.project(rows.sum(gradient).view_as(at).add_(change, alpha=l2))
         loss_value, held_out = rows.sum(losses).tolist()
-        curvature = None
-        if draws:
-            moments = rows.sum(moments)
-            mass = moments[:, -1].clamp(min=1e-20)
-            centre = moments[:, :-1] / mass[:, None]
-            x, row, share = (torch.cat(parts) for parts in zip(*samples, strict=True))
-            sample = x.sub_(centre[row]).mul_((share / mass.sum()).sqrt()[:, None])
-            curvature = Curvature(mass, centre, rows.gather(sample)[0])
         return Point(at, loss_value + l2 / 2 * float(change.square().sum()), gradient, held_out, curvature, logits)
 
-    def _residual(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """The training and held-out loss, and the derivative of the former by the logits, which it overwrites."""
-        labels, weight = self.labels[:, None, part], self.weight[:, None, part]
-        index, is_fixed = labels.clamp(min=0).expand(len(logits), -1, -1, -1), labels < 0
+    def _residual(self, logits: Tensor, part: slice, losses: Tensor | None = None) -> Tensor:
+        """The training loss's derivative by the logits, which it overwrites. Adds that and the held-out loss up."""
+        index, weight = self._index[:, None, part].expand(len(logits), -1, -1, -1), self.weight[:, None, part]
         top, true = logits.amax(2, keepdim=True), logits.gather(2, index)
         if self.fixed is not None:
+            is_fixed = self.labels[:, None, part] < 0
             top, true = top.maximum(self.fixed[part]), torch.where(is_fixed, self.fixed[part], true)
         # The wrong classes are summed apart from the right one, so that a loss near zero keeps its digits.
-        odds = logits.sub_(top).clamp_(min=-50).exp_()
-        odds.scatter_(2, index, odds.gather(2, index) * is_fixed)
-        wrong = odds.sum(2, keepdim=True)
-        if self.fixed is not None:
+        odds, margin = logits.sub_(top).clamp_(min=-50).exp_(), true.sub_(top)
+        if self.fixed is None:
+            lost = wrong = odds.scatter_(2, index, 0).sum(2, keepdim=True)
+        else:
+            wrong = odds.scatter_(2, index, odds.gather(2, index) * is_fixed).sum(2, keepdim=True)
             wrong += (self.fixed[part] - top).exp() * ~is_fixed
-        margin = true - top
-        loss = (wrong + margin.expm1()).log1p() - margin
+            lost = wrong * ~is_fixed
         train = weight if self.held is None else weight * ~self.held[:, :, None, part]
-        scale = train / (wrong + margin.exp())
-        odds.scatter_add_(2, index, -wrong * ~is_fixed).mul_(scale)
-        return torch.stack([(loss * train).sum(), (loss * (weight - train)).sum()]), odds.flatten(0, 2)
+        if losses is not None:
+            loss = (wrong + margin.expm1()).log1p() - margin
+            losses += torch.stack([(loss * train).sum(), (loss * (weight - train)).sum()])
+        return odds.scatter_add_(2, index, -lost).mul_(train / (wrong + margin.exp())).flatten(0, 2)
 
 
 def _logits(at: Tensor, x: Tensor) -> Tensor:
     flat = at.flatten(0, 2)
-    return inner(flat[:, :-1], x).add_(flat[:, -1:]).view(*at.shape[:3], -1)
-
-
-def _accumulate(total: Tensor, factors: Tensor, x: Tensor) -> None:
-    total[:, :-1] += inner(factors, x.T)
-    total[:, -1] += factors.sum(1)
-
-
-def _draw(size: Tensor, x: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Evenly spaced draws of (row of the layer, example) in proportion to ``size``, and the mass behind each."""
-    running = size.flatten().cumsum(0)
-    share = running[-1] / count
-    steps = torch.arange(count, device=x.device) + 0.5
-    drawn = torch.searchsorted(running, steps * share).clamp(max=len(running) - 1)
-    return x[drawn % len(x)], drawn // len(x), share.expand(count)
+    products = inner(flat[:, :-1], x) if flat[:, :-1].any() else flat.new_zeros(len(flat), len(x))  # as at the start
+    return products.add_(flat[:, -1:]).view(*at.shape[:3], -1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +76,11 @@ class Rows:
             f"The features hold NaN or infinite values{where}. Check the inputs, and the model's precision: "
             "float16 overflows easily.",
         )
+
+    @cached_property
+    def rough_variance(self) -> Tensor:
+        """Each feature's, in a few hundred of this rank's rows."""
+        return Rows(self.features[:: max(1, len(self) // 256)]).moments()[1]
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each feature's mean and variance."""
