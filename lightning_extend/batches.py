@@ -66,15 +66,19 @@ class Inputs(NamedTuple):
     @property
     def mask(self) -> Tensor | None:
         """The attention mask, (examples, tokens)."""
-        mask = self.kwargs.get("attention_mask")
-        if mask is None and self.args and isinstance(self.args[0], Mapping):
-            return self.args[0].get("attention_mask")
-        return mask
+        return self.named("attention_mask")
+
+    def named(self, name: str, default: Any = None) -> Any:
+        """A keyword argument, or an item of a mapping that is the first argument."""
+        value = self.kwargs.get(name)
+        if value is None and self.args and isinstance(self.args[0], Mapping):
+            value = self.args[0].get(name)
+        return default if value is None else value
 
     @property
     def width(self) -> int:
         """The number of tokens, padding included, or 0 if there is no attention mask."""
-        return 0 if self.mask is None else self.mask.shape[-1]
+        return self.mask.shape[-1] if isinstance(self.mask, Tensor) else 0
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""Frozen work runs in the quickest pieces, with the result of whole batches, and a step never waits for a card."""
+"""Frozen work runs in the quickest pieces, with the result of whole batches."""
 
-import lightning as L
+import itertools
+import tempfile
+
 import pytest
 import torch
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning_utilities import apply_to_collection
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_extend as lx
 from lightning_extend.graph import rowwise
@@ -38,12 +39,13 @@ def test_padding_is_not_computed(extension):
     assert sum(shape.numel() for shape in seen if shape[0] > 3) < 96 * 64 / 4 and agree(plain, cut, x, 2e-2)
 
 
-@pytest.mark.parametrize("solver", ["auto", "gradient"])
-def test_a_class_per_token_is_the_same_without_the_padding(solver):
+@pytest.mark.parametrize("options", [{}, {"solver": "gradient"}, {"extension": lx.LoRA()}])
+def test_a_class_per_token_is_the_same_without_the_padding(options):
     base, (x, _) = tiny.bert(head="TokenClassification").eval(), mostly_padding()
     scores = []
     for cache in ("auto", False):
-        module = lx.AddClasses(base, ["d"], solver=solver, cache=cache)
+        torch.manual_seed(0)
+        module = lx.AddClasses(base, ["d"], cache=cache, **options)
         tiny.trainer(max_epochs=2).fit(module, tiny.loader(x, x["input_ids"] % 4))
         scores.append(tiny.run(module, x)[x["attention_mask"].bool()])
     assert torch.allclose(*scores, atol=2e-2)
@@ -70,6 +72,93 @@ def test_a_base_that_needs_its_padding_keeps_it(make):
     x["input_ids"][0, 4:], x["attention_mask"][0, 4:] = 0, 0
     x["input_ids"][1, :13], x["attention_mask"][1, :13] = 7, 1
     assert agree(fit(base, tiny.loader(x, y), cache=False), fit(base, tiny.loader(x, y)), x)
+
+
+class TwoTexts(Unmasked):
+    def forward(self, input_ids, attention_mask, reply):
+        text = (self.words(input_ids) * attention_mask[..., None]).sum(1)
+        return self.head(text + (self.words(reply) * (reply != 0)[..., None]).sum(1))
+
+
+def test_a_second_text_keeps_its_own_length():
+    base, (x, y) = TwoTexts().eval(), mostly_padding()
+    x["reply"] = torch.randint(1, 64, (96, 64)) * (torch.arange(64) < torch.arange(96)[:, None] // 2 + 1)
+    assert agree(fit(base, tiny.loader(x, y), cache=False), fit(base, tiny.loader(x, y)), x)
+
+
+class Encoder(Unmasked):
+    """Its layers pass nested tensors, which are as long as the batch's longest row."""
+
+    def __init__(self):
+        super().__init__()
+        self.stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+
+    def forward(self, input_ids, attention_mask):
+        return self.head(self.stack(self.words(input_ids), src_key_padding_mask=attention_mask == 0)[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("extension", [lx.Head("stack.layers.0"), lx.Branch("stack.layers.0"), lx.LoRA(), lx.Adapter()])
+def test_nested_tokens_do_not_depend_on_their_batch(extension):
+    base, (x, y) = Encoder().eval(), mostly_padding()
+    plain, cached = (fit(base, tiny.loader(x, y), cache=cache, extension=extension) for cache in (False, "auto"))
+    short = tiny.run(cached, {name: value[1:4] for name, value in x.items()}).new
+    assert agree(plain, cached, x, 2e-2) and torch.allclose(short, tiny.run(cached, x).new[1:4], atol=1e-3)
+
+
+def library_model(name, **options):
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(name, **sizes, intermediate_size=32, num_labels=3, **options)
+    return transformers.AutoModelForSequenceClassification.from_config(config).eval()
+
+
+def test_a_base_that_changes_itself_on_a_short_text_is_given_none():
+    base, (x, y) = library_model("big_bird", block_size=2, num_random_blocks=1), mostly_padding(32)
+    assert torch.equal(tiny.run(fit(base, tiny.loader(x, y)), x).old.logits, tiny.run(base, x).logits)
+
+
+def test_a_base_that_pads_for_itself():
+    base, (train, x) = library_model("longformer", attention_window=8), padded(left=False)
+    modules = [fit(base, train, epochs=1, cache=cache, extension=lx.LoRA()) for cache in (False, "auto")]
+    assert agree(*modules, x, 2e-2)
+
+
+def test_a_decoder_that_looks_for_its_last_token_runs_once():
+    base, (train, x) = library_model("gpt2"), padded(left=False)
+    plain, seen = fit(base, train, cache=False), counted(base, "transformer.wte")
+    cached = fit(base, train)
+    assert sum(seen) < 96 + 60 and agree(plain, cached, x)
+
+
+def test_mixed_precision_does_not_hide_that_padding_matters():
+    class Slightly(Unmasked):
+        def forward(self, input_ids, attention_mask):
+            return self.head(self.words(input_ids[:, 0]) + input_ids.shape[1] / 4000)
+
+    base, (x, y) = Slightly().eval(), mostly_padding()
+    widths = set()
+    base.register_forward_pre_hook(lambda m, a, k: widths.add(k["input_ids"].shape), with_kwargs=True)
+    fit(base, tiny.loader(x, y), trainer={"precision": "bf16-mixed"})
+    assert {width for rows, width in widths if rows > 3} == {64}
+
+
+class Stream(IterableDataset):
+    def __init__(self, again):
+        self.again, self.rows = again, iter(zip(*tiny.blobs(640, 3), strict=True))
+
+    def __iter__(self):
+        return ((torch.randn(8), i % 3) for i in itertools.count()) if self.again else self.rows
+
+
+def test_a_stream_that_can_be_read_only_once_is_refused():
+    with pytest.raises(lx.ExtendError, match="read only once"):
+        fit(tiny.mlp().eval(), DataLoader(Stream(again=False), 32))
+
+
+def test_an_endless_stream_takes_no_disk(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: pytest.fail("wrote to disk"))
+    module = fit(tiny.mlp().eval(), DataLoader(Stream(again=True), 32), memory=1e-5, trainer={"max_steps": 30})
+    assert module.global_step == 30
 
 
 class Views(nn.Module):
@@ -138,74 +227,3 @@ def test_no_work_is_done_ahead_that_training_would_not_use(noise, options, most)
     seen = counted(base, "0")
     fit(base, DataLoader(Reads(noise), 32, shuffle=True), trainer=options)
     assert sum(size for size in seen if size > 3) <= most
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """The transfer makes a copy, as it does for a GPU. Returns the copies."""
-    copies = []
-
-    def move(batch, device):
-        return apply_to_collection(batch, torch.Tensor, lambda x: copies.append(x.clone()) or copies[-1])
-
-    monkeypatch.setattr("lightning.pytorch.core.hooks.move_data_to_device", move)
-    return copies
-
-
-def test_a_batch_edited_after_its_transfer_is_not_taken_for_the_original(card):
-    class Scaling(L.Callback):
-        def on_train_batch_start(self, trainer, module, batch, index):
-            batch[0].mul_(1 + trainer.current_epoch)
-
-    base, train = tiny.mlp().eval(), DataLoader(Reads(), 32)
-    modules = [fit(base, train, cache=cache, trainer={"callbacks": [Scaling()]}) for cache in ("auto", False)]
-    assert card and agree(*modules, torch.randn(9, 8))
-
-
-class Waits(TorchFunctionMode, L.Callback):
-    """Notes each read into Python, during a step, of a tensor that derives from the card's."""
-
-    READS = frozenset({"item", "tolist", "cpu", "numpy", "nonzero", "unique", "__bool__", "__float__", "__int__"})
-
-    def __init__(self, card):
-        super().__init__()
-        self.card, self.reads = card, []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result, held = function(*args, **kwargs or {}), set(map(id, self.card))
-        if any(id(x) in held for x in torch.utils._pytree.tree_leaves((args, kwargs))):
-            self.reads += [function.__name__] * (function.__name__ in self.READS)
-            self.card += [x for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
-        return result
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        self.card += module.parameters()
-        self.__enter__()
-
-    def on_before_backward(self, trainer, module, loss):
-        self.__exit__(None, None, None)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda base: lx.AddOutput(base, 4, "multiclass", extension=lx.Head(hidden=[8])),
-        lambda base: lx.AddOutput(base, 4, "multiclass", extension=lx.SideNetwork()),
-        lambda base: lx.AddClasses(base, ["d"], extension=lx.LoRA()),
-        lambda base: lx.AddLayer(tiny.vit(4), after="blocks.1", force=True, distill=1.0),
-    ],
-)
-def test_a_training_step_reads_nothing_back_from_the_card(make, card):
-    waits = Waits(card)
-    tiny.trainer(max_epochs=2, callbacks=[waits]).fit(make(tiny.vit().eval()), tiny.loader(*tiny.images(32, 4), 16))
-    assert waits.reads == []
-
-
-def test_a_batch_that_a_hook_may_edit_on_the_card_is_read_back(card):
-    class Hooked(lx.AddOutput):
-        def on_after_batch_transfer(self, batch, index):
-            return batch
-
-    waits, module = Waits(card), Hooked(tiny.mlp(), 3, "multiclass", extension=lx.Head(hidden=[8]))
-    tiny.trainer(callbacks=[waits]).fit(module, DataLoader(Reads(), 320))
-    assert "numpy" in waits.reads

@@ -41,6 +41,7 @@ SHAPES = {
     "repeated": lambda x: x.repeat(1, 3),
     "scales": lambda x: x * torch.logspace(-2, 2, x.shape[1]),
     "offset": lambda x: x + 50,
+    "outlier": lambda x: torch.cat([1e3 * x[:1], x[1:]]),
     "wide": lambda x: torch.cat([x, torch.randn(len(x), 400)], 1),
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batches import Inputs
 from .digest import digest, raw_bytes
@@ -71,8 +71,8 @@ class RowCache(Cache):
         super().__init__(work, spool)
         self.rowwise = Rowwise(work)
 
-    def verify(self, example: Inputs, work: Work, masks_padding: bool) -> None:
-        self.rowwise.verify(example, work, masks_padding)
+    def verify(self, model: nn.Module, example: Inputs, work: Work, masks_padding: bool) -> None:
+        self.rowwise.verify(model, example, work, masks_padding)
         self.on = self.rowwise.apart
 
     def keys(self, host: Inputs) -> list[tuple[int, int]] | None:
@@ -103,7 +103,10 @@ class RowCache(Cache):
             self.add([keys[i] for i in piece], result)
             for position, i in enumerate(piece):
                 rows[i] = (result, position)
-        return self.rowwise.join(rows, lengths, inputs.tensors[0].device, inputs.width)
+        batch = self.rowwise.join(rows, lengths, inputs.tensors[0].device, inputs.width)
+        if batch is None:
+            self.on, self.entries = False, {}
+        return batch or self.work(inputs)
 
     def add(self, keys: list[tuple[int, int]], result: list[Tensor]) -> None:
         if self.on and (kept := self._keep([x.contiguous() for x in result])) is not None:

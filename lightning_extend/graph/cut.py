@@ -26,7 +26,11 @@ class Cut(TypedDict):
 def twin(model: nn.Module) -> nn.Module:
     """The same structure on the same weights, so that layers can be swapped or hooked in one and not the other."""
     shared = {id(held): held for module in model.modules() for held in (module._parameters, module._buffers)}
-    return deep_copy(model, shared)
+    copy = deep_copy(model, shared)
+    for layer in copy.modules():
+        if isinstance(layer, nn.TransformerEncoder):  # only its own fused layers can take nested tensors
+            layer.use_nested_tensor = False
+    return copy
 
 
 def run_above(

@@ -78,6 +78,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
+@contextmanager
+def restored(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """Undoes a forward pass's swap of layers, as BigBird's on a short text. The list then has those who swapped."""
+    before = [(module, vars(module) | {"_modules": dict(module._modules)}) for module in model.modules()]
+    changed: list[nn.Module] = []
+    yield changed
+    changed += [module for module, state in before if module._modules != state["_modules"]]
+    for module, state in before if changed else ():
+        vars(module).update(state)
+
+
 def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:
     """Switches autocast off on the tensor's device. If it is off already, an exported graph shows nothing."""
     kind = like.device.type

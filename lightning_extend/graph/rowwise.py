@@ -1,12 +1,15 @@
 """Running a batch in the shape that is quickest, where a row's result does not depend on its batch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ..batches import Inputs
+from .modes import full_precision, restored
+from .padding import ends, trial
 from .products import QuickProducts
 
 Work = Callable[[Inputs], list[Tensor]]
@@ -27,39 +30,51 @@ class Rowwise:
         tokens: Which results have that axis.
     """
 
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(self, work: Work, learns: bool = False) -> None:
+        """Work that ``learns`` keeps its activations for the backward pass, so smaller pieces save it no memory."""
+        self.work, self.learns = work, learns
         self.apart = self.reshapes = self._channels_last = False
         self._products: QuickProducts | None = None
         self.along: list[bool] = []
         self.tokens: list[bool] = []
 
-    def verify(self, example: Inputs, work: Work, masks_padding: bool) -> None:
-        """``work`` gives our results first, then any others that padding or the batch must not change."""
-        self.apart, self.along = False, []
+    def verify(self, model: nn.Module, example: Inputs, work: Work, masks_padding: bool) -> None:
+        """``work`` runs ``model``. It gives our results first, then any that padding or the batch must not change."""
+        self.apart, self.along, example = False, [], example.example()
         if any(x.ndim == 0 or len(x) != example.size for x in example.tensors):
             return
         self._products = QuickProducts() if example.tensors[0].is_cpu else None
-        mask, width, length = example.mask, 0, 0
-        if mask is not None and mask.ndim == 2 and mask.shape[1] > 1:
-            # The first row gets much padding in its batch and none alone, so a base that counts it shows that.
-            width, length = mask.shape[1], min(_ends(mask)[0], (mask.shape[1] + 1) // 2)
-            real = torch.arange(width, device=mask.device) < length
-            example = example.map(lambda x: x * real if x is mask else x)
-        together = work(example.map(torch.clone))
-        along = [x.ndim > 1 and x.shape[1] == width for x in example.tensors]
-        for self.along in [along, []] if width else [[]]:
+        masked = example.mask is not None and example.mask.ndim == 2 and example.width > 1
+        along = [x.ndim > 1 and x.shape[1] == example.width for x in example.tensors]
+        for self.along in [along, []] if masked else [[]]:
             for self._channels_last in dict.fromkeys([any(map(_is_image, example.tensors)), False]):
-                with suppress(Exception):  # the base's own code, which may need one length, layout or size of batch
-                    alone = work(self._piece(example, [0], length))
-                    self.tokens = [a.shape[1:] != b.shape[1:] for a, b in zip(together, alone, strict=True)]
-                    pairs = zip(together, alone, self.tokens, strict=True)
-                    self.apart = self.reshapes = (masks_padding or not any(self.tokens)) and all(
-                        (not cut or a.shape[1] == width) and _close(a[:1, :length] if cut else a[:1], b, example)
-                        for a, b, cut in pairs
-                    )
+                # The base's own code may need one length, layout or size of batch, or switch its layers for another.
+                # Padding can matter by less than half precision rounds, so it is tried without autocast.
+                exact = full_precision(example.tensors[0]) if self.along else nullcontext()
+                with restored(model) as changed, suppress(Exception), exact:
+                    same = self._same_alone(example, work, _tolerance(model, example.tensors[0]))
+                    self.apart = same and (masks_padding or not any(self.tokens))
+                self.apart = self.reshapes = self.apart and not changed
                 if self.apart:
                     return
+
+    def _same_alone(self, example: Inputs, work: Work, tolerance: float) -> bool:
+        batch, length = trial(example, self.along) if self.along else (example, 0)
+        together = work(batch.map(torch.clone))
+        # Without a known padding either row may be the one that the other stretches.
+        for row in [0] if self.along else [0, 1]:
+            alone = work(self._piece(batch, [row], length))
+            self.tokens = [a.shape[1:] != b.shape[1:] for a, b in zip(together, alone, strict=True)]
+            for a, b, cut in zip(together, alone, self.tokens, strict=True):
+                own = (a[[row], :length] if cut else a[[row]]).double()
+                fits = own.shape == b.shape and (not cut or a.shape[1] == batch.width)
+                if not (fits and (own - b).norm() <= tolerance * own.norm()):
+                    return False
+        return True
+
+    def drops_padding(self, host: Inputs) -> bool:
+        """Whether all of a batch's padding is left out of its rows."""
+        return host.mask is not None and self.lengths(host) == host.mask.count_nonzero(-1).tolist()
 
     def lengths(self, host: Inputs) -> list[int] | None:
         """Each row's tokens up to its right padding, or zeros if padding matters. None if there are no such rows."""
@@ -73,15 +88,15 @@ class Rowwise:
         if mask is None or len(tensors) != len(self.along):
             return None
         cut = (x for x, along in zip(tensors, self.along, strict=True) if along)
-        return _ends(mask) if all(x.shape[1:2] == mask.shape[1:] for x in cut) else None
+        return ends(host, self.along) if all(x.shape[1:2] == mask.shape[1:] for x in cut) else None
 
     def pieces(self, inputs: Inputs, lengths: list[int], rows: list[int]) -> list[tuple[list[int], list[Tensor]]]:
         """The results for some rows of a batch, each piece with the rows that it holds."""
         if self.reshapes:
             try:
-                groups = _groups(inputs, lengths, rows)
+                groups = _groups(inputs, lengths, rows, small=not self.learns)
                 parts = (self._piece(inputs, group, max(lengths[row] for row in group)) for group in groups)
-                with self._products or nullcontext():
+                with self.kernels():
                     results = list(map(self.work, parts))
                 if self._products and not self._products.used:  # looking at every operation has a price
                     self._products = None
@@ -90,18 +105,26 @@ class Rowwise:
                 self.reshapes = False
         return [(rows, self.work(inputs if len(rows) == inputs.size else inputs.rows(rows)))]
 
-    def join(self, rows: Sequence[Row], lengths: list[int], device: torch.device, width: int) -> list[Tensor]:
-        """The rows as a batch. Token axes are padded with zeros to ``width``."""
+    def kernels(self) -> AbstractContextManager[object]:
+        """The quickest for this work."""
+        return self._products or nullcontext()
+
+    def join(self, rows: Sequence[Row], lengths: list[int], device: torch.device, width: int) -> list[Tensor] | None:
+        """The rows as a batch, with token axes padded with zeros to ``width``. None if their shapes prove to differ."""
         batch = []
-        for index, like in enumerate(rows[0][0]):
-            parts = [block[index][position] for block, position in rows]
-            if self.along and self.tokens[index]:
-                padded = like.new_zeros((len(rows), width, *like.shape[2:]), device=device)
-                for row, part, length in zip(padded, parts, lengths, strict=True):
-                    row[:length] = part[:length]
-                batch.append(padded)
+        for index in range(len(rows[0][0])):
+            parts, cut = [block[index][position] for block, position in rows], bool(self.along) and self.tokens[index]
+            if len({part.shape[cut:] for part in parts}) > 1:
+                self.apart = False
+                return None
+            if len({part.device for part in parts}) > 1:
+                parts = [part.to(device, non_blocking=True) for part in parts]
+            if cut:
+                parts = [part[:length] for part, length in zip(parts, lengths, strict=True)]
+                joined = pad_sequence([*parts, parts[0].new_zeros(width, *parts[0].shape[1:])], batch_first=True)[:-1]
             else:
-                batch.append(torch.stack([part.to(device) for part in parts]).contiguous())
+                joined = torch.stack(parts)
+            batch.append(joined.contiguous().to(device, non_blocking=True))
         return batch
 
     def __call__(self, inputs: Inputs, host: Inputs) -> list[Tensor]:
@@ -110,10 +133,11 @@ class Rowwise:
         if lengths is None:
             return self.work(inputs)
         pieces = self.pieces(inputs, lengths, list(range(len(lengths))))
-        if len(pieces) == 1 and not (self.along and any(self.tokens)):
+        if len(pieces) == 1 and not self.along:
             return [x.contiguous() for x in pieces[0][1]]
         found = {row: (block, position) for rows, block in pieces for position, row in enumerate(rows)}
-        return self.join([found[row] for row in sorted(found)], lengths, inputs.tensors[0].device, inputs.width)
+        rows = [found[row] for row in sorted(found)]
+        return self.join(rows, lengths, inputs.tensors[0].device, inputs.width) or self.work(inputs)
 
     def _piece(self, inputs: Inputs, rows: list[int], length: int) -> Inputs:
         along = {id(x) for x, cut in zip(inputs.tensors, self.along, strict=False) if cut}
@@ -124,19 +148,16 @@ class Rowwise:
         return piece.map(lambda x: x.clone(memory_format=layouts[self._channels_last and _is_image(x)]))
 
 
-def _ends(mask: Tensor) -> list[int]:
-    return ((mask != 0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1).clamp(min=1).tolist()
-
-
 def _is_image(x: Tensor) -> bool:
     return x.is_cpu and x.ndim == 4 and x.is_floating_point() and 1 < x.shape[1] <= x.shape[3]
 
 
-def _groups(inputs: Inputs, lengths: list[int], rows: list[int]) -> list[list[int]]:
+def _groups(inputs: Inputs, lengths: list[int], rows: list[int], small: bool) -> list[list[int]]:
     """Rows of like length together, wherever that saves more padding than one more call costs."""
     cpu = inputs.tensors[0].is_cpu
     call = CALL["cpu"] * torch.get_num_threads() if cpu else CALL["other"]
-    most = max(2, PIECE * inputs.size // max(1, sum(x.numel() for x in inputs.tensors))) if cpu else len(rows)
+    numbers = max(1, sum(x.numel() for x in inputs.tensors))
+    most = max(2, PIECE * inputs.size // numbers) if cpu and small else len(rows)
 
     def split(rows: list[int]) -> list[list[int]]:
         saved, at = max(((lengths[rows[-1]] - lengths[row]) * count, count) for count, row in enumerate(rows, 1))
@@ -148,10 +169,7 @@ def _groups(inputs: Inputs, lengths: list[int], rows: list[int]) -> list[list[in
     return split(sorted(rows, key=lengths.__getitem__))
 
 
-def _close(together: Tensor, alone: Tensor, inputs: Inputs) -> bool:
-    # Half precision rounds differently for each shape of batch.
-    half = torch.is_autocast_enabled(inputs.tensors[0].device.type) or any(
-        x.itemsize < 4 for x in inputs.tensors if x.is_floating_point()
-    )
-    a, b = together.double(), alone.double()
-    return a.shape == b.shape and bool((a - b).norm() <= (5e-2 if half else 1e-3) * a.norm())
+def _tolerance(model: nn.Module, like: Tensor) -> float:
+    """The relative change that rounding explains. A card's float32 products may keep only ten bits."""
+    half = torch.is_autocast_enabled(like.device.type) or any(p.itemsize < 4 for p in model.parameters())
+    return 5e-2 if half else 1e-3 if like.is_cpu else 1e-2

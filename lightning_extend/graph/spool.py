@@ -32,6 +32,7 @@ class Spool:
     def __init__(self, memory: float = MEMORY) -> None:
         self.memory = memory * GIB
         self.disk = shutil.disk_usage(tempfile.gettempdir()).free / 2
+        self.spills = True  # False for a stream that may never come round again
         self._file: IO[bytes] | None = None
         self._map: mmap.mmap
         self._end = 0
@@ -47,7 +48,7 @@ class Spool:
                     torch.cuda.mem_get_info(tensor.device)[0] / 4 if self._video is None else self._video
                 ) - size
             return tensor.to(tensor.device if (self._video or 0) >= 0 else "cpu", copy=True)
-        if size > self.disk:
+        if size > self.disk or not self.spills:
             return None
         try:
             return self._write(tensor)

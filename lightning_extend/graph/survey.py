@@ -59,7 +59,7 @@ class Survey:
         return output
 
     def _see(self, tap: str, value: Any) -> None:
-        tensor = first_tensor(value)
+        tensor = first_tensor(value, self.inputs.width)
         point = self.points.setdefault(tap, Point())
         point.calls += 1
         if tensor is not None:

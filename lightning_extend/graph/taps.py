@@ -40,10 +40,13 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
         raise ExtendError(f"The model has no layer {name!r}. The nearest names are {nearest(name, names)}.") from None
 
 
-def first_tensor(value: Any) -> Tensor | None:
-    """The tensor that a tap reads from a layer's output or arguments."""
+def first_tensor(value: Any, width: int = 0) -> Tensor | None:
+    """The tensor that a tap reads from a layer's output or arguments. Nested tokens are padded to ``width``."""
     tensor = next(iter(tensors_in(value).values()), None)
-    return tensor.to_padded_tensor(0) if tensor is not None and tensor.is_nested else tensor
+    if tensor is None or not tensor.is_nested:
+        return tensor
+    tensor = tensor.to_padded_tensor(0)
+    return nn.functional.pad(tensor, (0, 0, 0, max(0, width - tensor.shape[-2])))
 
 
 class Taps:
@@ -102,11 +105,12 @@ class Taps:
         """
         wanted = list(dict.fromkeys(taps))
         found: dict[str, Any] = {}
+        width = inputs.width
 
         def see(tap: str, value: Any) -> None:
             if tap not in wanted:
                 return
-            tensor = first_tensor(value)
+            tensor = first_tensor(value, width)
             if tap in found or tensor is None:
                 problem = "runs more than once in a forward pass" if tap in found else "gives no tensor"
                 raise ExtendError(f"The layer {layer_of(tap)!r} {problem}. Tap the block that holds it.")

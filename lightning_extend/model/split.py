@@ -43,13 +43,13 @@ class Split:
         self.classifier = model.classifier.name if model.classifier and self.trainable == "classifier" else None
         self.taps += [] if self.classifier is None else [self.classifier + INPUT]
         original.taps.add(original.base, self.taps)
-        self._above = Rowwise(self._read)
+        self.adapted = Rowwise(self._read, learns=True)
 
     def verify_adapters(self, example: Inputs) -> None:
-        """Lets the adapted path skip padding too, if that changes nothing."""
-        if isinstance(self.addition.extension, Adapted) and self.trainable != "all" and example.width:
+        """Runs the adapted path in its quickest shape too. Not on a card, where reading lengths would wait."""
+        if isinstance(self.addition.extension, Adapted) and self.trainable != "all" and example.tensors[0].is_cpu:
             features = self.unpack(self.frozen(example)).features
-            self._above.verify(Inputs(example.args, example.kwargs | {RECORDED: features}), self._read, True)
+            self.adapted.verify(self.model, _packed(example, features), self._read, True)
 
     def _read(self, packed: Inputs) -> list[Tensor]:
         kwargs = dict(packed.kwargs)
@@ -92,7 +92,9 @@ class Split:
             rows = resized(model.base.get_submodule(self.classifier)(hidden), teacher)
             rows = rows.flatten(1) if teacher.ndim == 2 else rows
             old = torch.cat([rows, teacher.tensor_split([rows.shape[axis]], axis)[1]], axis)
-        packed = Inputs(inputs.args, inputs.kwargs | {RECORDED: features})
-        # On a card, reading the lengths would wait for it.
-        read = self._above(packed, packed) if self._above.along and packed.tensors[0].is_cpu else self._read(packed)
-        return Scores(self.addition.score(read, inputs.mask), old, teacher)
+        packed = _packed(inputs, features)
+        return Scores(self.addition.score(self.adapted(packed, packed), inputs.mask), old, teacher)
+
+
+def _packed(inputs: Inputs, features: list[Tensor]) -> Inputs:
+    return Inputs(inputs.args, inputs.kwargs | {RECORDED: features})

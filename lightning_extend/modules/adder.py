@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from ..batches import Inputs, ModelIO, tensors_in
 from ..errors import ExtendError
@@ -20,7 +21,7 @@ from .attached import Attached
 from .changes import Changes, hurry, trim_gradients
 from .evaluation import Evaluation
 from .feed import Batch, CacheMode, Feed
-from .loaders import is_limited, precision, train_loader
+from .loaders import Pass, is_limited, precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
 from .sample import Sample, take_sample
 from .scoring import Losses
@@ -187,17 +188,25 @@ class Adder(Attached):
             if self.cache and (self.freezes or feed.training.old):
                 checked = Split(self.original, self.model, self.scored, pairs=True)
                 masks_padding = self.extension.masks_padding or not self.freezes
-                (feed.once if self.solves else feed.rows).verify(self.example, checked.frozen, masks_padding)
+                (feed.once if self.solves else feed.rows).verify(
+                    self.original, self.example, checked.frozen, masks_padding
+                )
                 feed.training.verify_adapters(self.example)
             if not self.solves:
                 self._prepare_steps(loader)
             elif not (self._resumed and self.solved):
                 self.solve(feed.scan(loader, "Extracting features", **feed.training_options()))
+        streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        if streams and not list(Pass(loader, self, limit=1)):
+            raise ExtendError(
+                "The training data can be read only once, and a fit reads it several times. "
+                "Give a data set whose __iter__ starts again from its first example."
+            )
         self.fitted, self.solved = True, self.solves
 
     def _prepare_steps(self, loader: Any) -> None:
         feed = self.feed
-        repeats = feed.repeats(loader)
+        repeats, feed.spool.spills = feed.repeats(loader), not feed.endless(loader)
         sample = take_sample(feed, loader, repeats)
         if not self.fitted:
             with torch.autocast(self.device.type, enabled=False):
@@ -205,7 +214,9 @@ class Adder(Attached):
         # The inputs themselves are needed wherever part of the base still runs.
         fixed = self.cache == "dataset" and self.freezes and not isinstance(self.extension, Adapted) and not self.dense
         batches = feed.fix(loader) if fixed else feed.scan(loader, "Reading the data", **feed.training_options())
-        self.study(feed.extracted(batches) if fixed or (repeats and feed.covers(loader)) else batches, sample)
+        self.study(
+            feed.extracted(batches) if fixed or (repeats and sample.steady and feed.covers(loader)) else batches, sample
+        )
         feed.share()
         self._anchor = ANCHOR * sample.power
 
@@ -221,6 +232,10 @@ class Adder(Attached):
         if self.trainer._logger_connector.should_update_logs:
             self.log("train/step_loss", loss, prog_bar=True, batch_size=len(target))
         return loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self.feed.training.adapted.kernels():
+            super().backward(loss, *args, **kwargs)
 
     def distillation(self, scores: Scores, inputs: Inputs) -> Tensor | float:
         old, teacher = scores.old, scores.teacher
@@ -254,6 +269,7 @@ class Adder(Attached):
 
     def on_train_epoch_end(self) -> None:
         self.feed.rows.end_epoch()
+        self.feed.spool.spills = True
         self.log_dict(self._losses.pop(self.trainer), prog_bar=True, sync_dist=True, rank_zero_only=True)
         super().on_train_epoch_end()
 

@@ -1,8 +1,10 @@
 """What AddClasses, AddOutput and AddLayer share: a private base, the guard, and saving."""
 
+import copy
 import dataclasses
 import time
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -168,9 +170,9 @@ class Extender(LightningModule):
     def _apply_batch_transfer_handler(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
-        moved = super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-        if self._fitting and _identity(moved) != _identity(batch) and not edits_batches(self):
-            self._moved = batch, moved, _identity(moved)
+        host, moved = _held(batch), super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        if self._fitting and _identity(moved) != _identity(host) and not edits_batches(self):
+            self._moved = host, moved, _identity(moved)
         return moved
 
     def on_host(self, batch: Any) -> Any:
@@ -286,6 +288,13 @@ class Extender(LightningModule):
 
         module = load(checkpoint_path, base, io)
         return module.to(options["map_location"]) if options.get("map_location") else module
+
+
+def _held(batch: Any) -> Any:
+    """A tokenizer's batch moves its tensors in place."""
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_held, batch))
+    return copy.copy(batch) if isinstance(batch, UserDict) else batch
 
 
 def _identity(batch: Any) -> list[tuple[int, int]]:

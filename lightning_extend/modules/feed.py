@@ -44,7 +44,7 @@ class Feed:
 
     def __init__(self, module: Extender, io: ModelIO, training: Split, judging: Split, memory: float) -> None:
         self.module, self.io, self.training, self.judging = module, io, training, judging
-        spool = Spool(memory)
+        self.spool = spool = Spool(memory)
         self.rows, self.batches = RowCache(training.frozen, spool), BatchCache(judging.frozen, spool)
         self.rows.on = self.batches.on = False
         self.once = Rowwise(training.frozen)  # for a solver's single pass
@@ -69,11 +69,15 @@ class Feed:
     def training_options(self) -> dict[str, Any]:
         """What keeps a pass to the data that the Trainer would train on."""
         trainer = self.module.trainer
-        dataset, limit = getattr(loader := train_loader(trainer), "dataset", loader), trainer.limit_train_batches
+        limit, endless = trainer.limit_train_batches, self.endless(train_loader(trainer))
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return {"limit": max(limit, TRIAL_BATCHES), "shuffle": True}
-        endless = not isinstance(dataset, Sized) and trainer.max_steps > 0 and not is_limited(limit)
         return {"limit": trainer.max_steps * trainer.accumulate_grad_batches if endless else limit}
+
+    def endless(self, loader: Any) -> bool:
+        """Whether, for all that is known, only ``max_steps`` ends the first epoch."""
+        trainer, dataset = self.module.trainer, getattr(loader, "dataset", loader)
+        return not isinstance(dataset, Sized) and trainer.max_steps > 0 and not is_limited(trainer.limit_train_batches)
 
     def repeats(self, loader: Any) -> bool:
         """Whether a batch is the same when read with other random numbers."""
@@ -100,7 +104,7 @@ class Feed:
     def share(self) -> None:
         """Gives each rank what the others extracted, because the next shuffle deals the rows out anew."""
         if (trainer := self.module.trainer).world_size > 1:
-            blocks = iter(list(self.rows.blocks())) if self.rows.on else iter(())
+            blocks = self.rows.blocks() if self.rows.on else iter(())
             while any(received := gather(next(blocks, None), trainer)):
                 for rank, block in enumerate(received):
                     if block is not None and rank != self.module.global_rank:
@@ -122,9 +126,8 @@ class Feed:
         order: Any = Pass(loader, self.module, **options).batches
         for indices, batch in zip(order.batch_sampler, self.scan(loader, "Reading the data", **options), strict=True):
             keys, target = self.rows.keys(batch.host), self.io.get_target(batch.raw)
-            mask = batch.host.mask
             # A step rebuilds the mask from the lengths, so only plain right padding will do.
-            plain = mask is None or [length for _, length in keys or ()] == mask.count_nonzero(-1).tolist()
+            plain = batch.host.mask is None or self.rows.rowwise.drops_padding(batch.host)
             if keys is not None and len(keys) == len(indices) and plain:
                 self._fixed.update(zip(indices, zip(keys, target.cpu(), strict=True), strict=True))
             if len(self._witnesses) < 8:
@@ -165,8 +168,8 @@ class Feed:
                 device, lengths = self.module.device, [length for _, length in keys]
                 real = torch.arange(width := max(lengths)) < torch.tensor(lengths)[:, None]
                 inputs = Inputs((), {"attention_mask": real.to(device, non_blocking=True)} if width else {})
-                target = torch.stack(targets).to(device, non_blocking=True)
-                return inputs, target, self.rows.rowwise.join(rows, lengths, device, width)
+                if joined := self.rows.rowwise.join(rows, lengths, device, width):
+                    return inputs, torch.stack(targets).to(device, non_blocking=True), joined
         batch = self.load(raw.indices) if isinstance(raw, Rows) else self.read(raw)
         return batch.inputs, self.io.get_target(batch.raw), self.rows(batch.inputs, batch.host) if frozen else []
 

@@ -56,7 +56,9 @@ class Passes:
         self.rows.on, self.batches.on = cache and bool(self.needs), cache
         if self.rows.on:
             with evaluating(grown):
-                self.rows.verify(example, lambda x: self._frozen(x) + self._frozen_for_validation(x)[:1], True)
+                self.rows.verify(
+                    previous, example, lambda x: self._frozen(x) + self._frozen_for_validation(x)[:1], True
+                )
             self.rows.rowwise.reshapes = False  # rows come in training order, and must round alike after a resume
 
     def losses(self, batch: Any, on_host: Any) -> dict[str, Tensor]:

@@ -20,12 +20,14 @@ class Sample(NamedTuple):
     floor: float  # below every row's top old score
     lead: float  # how far the typical top old score is above the others
     power: float  # the mean square of the classifier's input, if the classifier trains
+    steady: bool  # whether a row has one key in any batch
 
 
 def take_sample(feed: Feed, loader: Any, repeats: bool) -> Sample:
     """Unless the data ``repeats``, this work is never used again, so there is less of it."""
     wanted = ROWS if repeats else ROWS // 4
     split, seen, scores, power, count = feed.training, [], [], 0.0, 0
+    shapes = set()
     for batch in feed.scan(loader, "Sampling", shard=False, **feed.training_options() | {"shuffle": True}):
         inputs = batch.inputs
         features, hidden, old = split.unpack(feed.rows(inputs, batch.host))
@@ -41,6 +43,7 @@ def take_sample(feed: Feed, loader: Any, repeats: bool) -> Sample:
         if hidden is not None:
             power = float(real_rows(hidden, inputs.mask).float().square().mean())
         count += inputs.size
+        shapes.add(None if feed.rows.rowwise.drops_padding(batch.host) else inputs.tensors[0].shape[1:])
         if count >= wanted or len(seen) * sum(x.nbytes for x in features) >= BYTES:
             break
     first, mask = seen[0]
@@ -55,7 +58,8 @@ def take_sample(feed: Feed, loader: Any, repeats: bool) -> Sample:
     mask = None if mask is None else _stack([mask for _, mask in seen])
     top, mean = (torch.cat(scores) if scores else torch.zeros(1, 2)).T
     floor = float(top.min() - top.std(correction=0) / 2) - 1
-    return Sample(joined, mask, *gather((floor, float(top.median() - mean.min()), power), feed.module.trainer)[0])
+    figures = floor, float(top.median() - mean.min()), power, len(shapes) == 1
+    return Sample(joined, mask, *gather(figures, feed.module.trainer)[0])
 
 
 def check_finite(features: list[Tensor], start: int, ids: list[Any] | None = None) -> None:

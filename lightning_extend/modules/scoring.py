@@ -30,7 +30,7 @@ class Losses:
 
 def task_metrics(task: Task, outputs: int, trainer: Trainer) -> dict[str, Metric]:
     synced: dict = {"sync_on_compute": trainer.world_size > 1}
-    options = synced | {"ignore_index": MISSING, "validate_args": False}
+    options: dict = synced | {"ignore_index": MISSING, "validate_args": False}
     if task == "regression":
         return {"mae": MeanAbsoluteError(**synced), "rmse": MeanSquaredError(squared=False, **synced)}
     if task == "multiclass" and outputs > 1:

@@ -79,8 +79,11 @@ class Rows:
 
     @cached_property
     def rough_variance(self) -> Tensor:
-        """Each feature's, in a few hundred of this rank's rows."""
-        return Rows(self.features[:: max(1, len(self) // 256)]).moments()[1]
+        """Each feature's, in a few hundred of this rank's rows, of which no outlier counts for more than ten."""
+        x = self.features[:: max(1, len(self) // 256)].to(self.dtype)
+        squares = (x - x[:: max(1, len(x) // 15)].median(0).values).square_()
+        total = squares.sum(1)
+        return (10 * total.quantile(0.9) / total).nan_to_num(1).clamp(max=1) @ squares / len(x)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each feature's mean and variance."""

@@ -91,3 +91,14 @@ def case_one_rank_goes_on_alone_after_the_fit(folder):
         assert abs(accuracy - (tiny.run(module, x).argmax(1) == y).float().mean()) < 1e-6
         tiny.trainer(devices=1).fit(lx.AddClasses(base(), ["d"]), tiny.loader(x, y), tiny.loader(x, y))
     assert gather(trainer.global_rank) == [0, 1]
+
+
+def case_adapters_wide_enough_for_the_quick_products(folder):
+    model, (x, y) = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))), tiny.blobs(256, 3, 512)
+    scores = []
+    for cache in ("auto", False):
+        torch.manual_seed(0)
+        module = lx.AddOutput(model, 3, "multiclass", extension=lx.LoRA(["1", "2"]), cache=cache)
+        two(max_epochs=2).fit(module, tiny.loader(x, y))
+        scores.append(tiny.run(module, x).new)
+    assert alike(scores[0]) and torch.allclose(*scores, atol=1e-2)
