@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import lightning as L
 import torch
-from torch.utils.data import DataLoader
 
 import lightning_extend as lx
 
@@ -41,9 +40,9 @@ class Watch(L.Callback):
         trainer.should_stop = trainer.current_epoch + 1 >= self.epochs
 
     @classmethod
-    def read(cls) -> tuple[float, list[float]]:
+    def read(cls, total: int) -> tuple[float, list[float]]:
         """What the epochs that were not run would cost, at the last one's rate; and the accuracies."""
-        return (EPOCHS - len(cls.accuracies)) * (cls.ends[-1] - cls.ends[-2]), cls.accuracies
+        return (total - len(cls.accuracies)) * (cls.ends[-1] - cls.ends[-2]), cls.accuracies
 
 
 class Still(L.Callback):
@@ -52,40 +51,39 @@ class Still(L.Callback):
 
 
 def _compare(
-    subject: Subject, extension: lx.Extension, ours: int, theirs: int, every: int = 1, **options: Any
+    subject: Subject, extension: lx.Extension, ours: int, theirs: int, settings: dict | None = None, **options: Any
 ) -> dict[str, Any]:
-    """``ours`` and ``theirs`` are the epochs that really run, and ``every`` those from one validation to the next."""
+    """``ours`` and ``theirs`` are the epochs that really run. ``settings`` go to the Trainers."""
     base, loaders = subject.base, (subject.train, subject.val)
     options = {"outputs": CLASSES, "task": "multiclass"} | options
-    settings: dict[str, Any] = {"max_epochs": EPOCHS, "check_val_every_n_epoch": every}
+    settings = {"max_epochs": EPOCHS} | (settings or {})
+    read = partial(Watch.read, settings["max_epochs"])
 
     def python(epochs: int = ours, **more: Any) -> Any:
         torch.manual_seed(0)
         module = lx.AddOutput(base, extension=extension, **options)
         trainer(**{"callbacks": [Watch(epochs)]} | settings | more).fit(module, *loaders)
-        return module if more else Watch.read()
+        return module if more else read()
 
     def cli() -> Any:
         watch = {"class_path": f"{__name__}.Watch", "init_args": {"epochs": ours}}
         command.fit(base, *loaders, extension, options, settings | {"callbacks": [watch]})
-        return Watch.read()
+        return read()
 
     def baseline() -> Any:
         trainer(callbacks=[Watch(theirs)], **settings).fit(plain, *loaders)
-        return Watch.read()
+        return read()
 
     # A step that changes nothing gives the baseline our first weights, and loads what is imported on first use.
     plain = _plain(subject, python(max_steps=1, limit_val_batches=0, callbacks=[Still()]))
-    *runs, one = race(python=python, cli=cli, baseline=baseline, one=partial(infer, base, *loaders)).values()
-    *seconds, usual = (run.seconds + run.result[0] for run in runs)
-    figures = {
-        "seconds": seconds,
-        "times faster": [usual / taken for taken in seconds],
-        "passes": [taken / one.seconds for taken in seconds],
-        "accuracy": [run.result[1][theirs - 1] for run in runs],
-        "after epoch": theirs,
-    }
-    return figures | ({"accuracy at the end": runs[0].result[1][-1]} if ours > theirs else {})
+    rivals = {"python": python, "cli": cli, "baseline": baseline}
+    runs = race(**rivals | ({"one": partial(infer, base, *loaders)} if ours == EPOCHS else {}))
+    *seconds, usual = (runs[name].seconds + runs[name].result[0] for name in rivals)
+    figures = {"seconds": seconds, "times faster": [usual / taken for taken in seconds]}
+    if ours == EPOCHS:
+        figures["passes"] = [taken / runs["one"].seconds for taken in seconds]
+    figures[f"accuracy after epoch {theirs}"] = [runs[name].result[1][theirs - 1] for name in rivals]
+    return figures | ({"at the end": runs["python"].result[1][-1]} if ours > theirs else {})
 
 
 def _plain(subject: Subject, start: lx.AddOutput) -> Plain:
@@ -106,16 +104,15 @@ def head(data: Path, model: str, rows: int) -> dict[str, Any]:
 
 def branch(data: Path, model: str, rows: int) -> dict[str, Any]:
     subject = SUBJECTS[model](data, rows)
-    return _compare(subject, lx.Branch(subject.middle), EPOCHS, EPOCHS if rows <= SMALL else 1)
+    return _compare(subject, lx.Branch(subject.middle), EPOCHS, 5 if rows <= SMALL else 1)
 
 
 def augmented(data: Path, model: str, rows: int) -> dict[str, Any]:
-    """At most one validation, as cached ones would hide a slower training."""
-    side, epochs, every = (SIDE, EPOCHS, EPOCHS) if rows <= SMALL else (SIDE // 2, 2, 1)
+    """A short run, in which our set-up counts for more, with one validation: cached ones would hide a slow step."""
+    side, epochs = (SIDE, 10) if rows <= SMALL else (SIDE // 2, 2)
     subject = SUBJECTS[model](data, rows, augment=True, side=side)
-    if rows > SMALL:  # it would count once for each projected epoch, so it is one batch
-        subject = subject._replace(val=DataLoader([next(iter(subject.val))], batch_size=None))
-    return _compare(subject, lx.Head(subject.features, [256]), epochs, epochs, every)
+    settings = {"max_epochs": epochs, "check_val_every_n_epoch": epochs}
+    return _compare(subject, lx.Head(subject.features, [256]), epochs, epochs, settings)
 
 
 def lora(data: Path, model: str, rows: int) -> dict[str, Any]:
@@ -133,4 +130,4 @@ def photos(data: Path, model: str, rows: int) -> dict[str, Any]:
         )
         files.attach(lx.AddOutput(base.base, 5, "multiclass"))
         subject = base._replace(train=files.train_dataloader(), val=files.val_dataloader())
-        return _compare(subject, lx.Head(hidden=[256]), EPOCHS, EPOCHS, outputs=5, cache="dataset")
+        return _compare(subject, lx.Head(hidden=[256]), EPOCHS, 2, outputs=5, cache="dataset")
