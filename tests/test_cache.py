@@ -13,7 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import lightning_extend as lx
+from lightning_extend.batches import Inputs
 from lightning_extend.graph import spool
+from lightning_extend.graph.cache import BatchCache, RowCache
 from tests import tiny
 
 
@@ -168,6 +170,46 @@ def test_a_base_that_mixes_rows_is_not_cached():
     base = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, 3))
     train = DataLoader(Reads(), 32, shuffle=True)
     assert agree(fit(base, train, cache=False), fit(base, train), torch.randn(9, 8), 0)
+
+
+CHANGES = {
+    "one bit": lambda x, scale: (
+        x.index_put((torch.tensor(3), torch.tensor(5)), x[3, 5].nextafter(x[3, 5] + 1)),
+        scale,
+    ),
+    "dtype": lambda x, scale: (x.view(torch.int32), scale),
+    "shape": lambda x, scale: (x.view(4, 2, 3), scale),
+    "order": lambda x, scale: (x.flip(1), scale),
+    "argument": lambda x, scale: (x, scale + 1),
+}
+
+
+@pytest.mark.parametrize("kind", [RowCache, BatchCache])
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_of_input_is_computed_anew(change, kind):
+    def work(inputs):
+        return [inputs.args[0] * inputs.kwargs["scale"]]
+
+    cache, given = kind(work, spool.Spool()), (torch.randn(4, 6), 1)
+    for x, scale in (given, CHANGES[change](*given), given):
+        inputs = Inputs((x,), {"scale": scale})
+        assert torch.equal(cache(inputs, inputs)[0], x * scale)
+    assert len(cache.entries) > (4 if kind is RowCache else 1)
+
+
+def test_a_change_of_weights_during_a_fit_stops_it():
+    class Editing(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.network[0].weight.data.add_(trainer.current_epoch)
+
+    with pytest.raises(lx.OutputMovedError, match=r"0\.weight"):
+        fit(tiny.mlp().eval(), DataLoader(Reads(), 32), trainer={"callbacks": [Editing()]})
+
+
+def test_another_tap_of_the_same_width_meets_no_stored_activation():
+    base, train = tiny.mlp().eval(), DataLoader(Reads(), 32)
+    first = fit(base, train, extension=lx.Head("0", [8]), name="first").export()
+    assert agree(*(fit(first, train, extension=lx.Head("2", [8]), cache=c) for c in ("auto", False)), torch.randn(9, 8))
 
 
 def test_nothing_outlives_a_fit():
