@@ -4,6 +4,7 @@ import itertools
 import tempfile
 
 import pytest
+import timm
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_extend as lx
 from lightning_extend.graph import rowwise
-from lightning_extend.graph.products import QuickProducts
+from lightning_extend.graph.products import quick
 from tests import tiny
 from tests.test_cache import TAP, Reads, Unmasked, agree, counted, fit, padded
 
@@ -181,32 +182,24 @@ def test_large_batches_of_images_run_once_and_in_pieces(make, first, monkeypatch
     assert max(seen) <= 10 and sum(seen) < 256 + 60 and agree(plain, pieces, x)
 
 
-class Fused(nn.Module):
-    """torch's fused encoder gives zeros at padding and its plain path does not, so this mean tells them apart."""
-
-    def __init__(self):
-        super().__init__()
-        self.words, self.wide, self.head = nn.Embedding(64, 256), nn.Linear(256, 256), nn.Linear(256, 3)
-        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 2, 16, batch_first=True), 1)
-
-    def forward(self, ids):
-        tokens = self.encoder(self.wide(self.words(ids)), src_key_padding_mask=ids == 0)
-        return self.head(tokens.sum(1))
-
-
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_quick_products_give_the_plain_result():
-    base, ids = Fused().eval(), tiny.texts(32, 3)[0]["input_ids"]
-    with QuickProducts() as mode:
-        quick = tiny.run(base, ids)
-    assert mode.used and torch.allclose(quick, tiny.run(base, ids), atol=1e-4)
+def test_quick_products_give_the_plain_values_and_gradients():
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(inplace=True), nn.Linear(256, 256, bias=False))
+    x = torch.randn(4, 32, 256, requires_grad=True)
+    model[0].requires_grad_(False)
+    plain = model(x)
+    with quick([model[0], model[2]]):
+        result, steps = model(x), model[0](x).grad_fn.next_functions
+    assert "Frozen" in steps[0][0].name() and "forward" not in vars(model[0])
+    gradients = [torch.autograd.grad(y.square().sum(), (x, model[2].weight)) for y in (plain, result)]
+    torch.testing.assert_close((result, *gradients[1]), (plain, *gradients[0]), atol=1e-3, rtol=1e-4)
 
 
-def test_gradients_pass_through_quick_products():
-    layer, x = nn.Linear(256, 256), torch.randn(128, 256, requires_grad=True)
-    with QuickProducts() as mode:
-        total = layer(x).sum()
-    assert mode.used and torch.allclose(torch.autograd.grad(total, x)[0], layer.weight.sum(0), atol=1e-5)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_wide_adapters_learn_the_same_with_quick_products(checkpointing):
+    base, (x, y) = timm.models.VisionTransformer(16, 4, embed_dim=128, depth=3, num_heads=2), tiny.images(64, 3)
+    base.set_grad_checkpointing(checkpointing)
+    modules = [fit(base, tiny.loader(x, y), epochs=2, cache=c, extension=lx.LoRA()) for c in (False, "auto")]
+    assert agree(*modules, x, 2e-2)
 
 
 def test_a_resumed_run_has_the_same_bits_at_any_padding():

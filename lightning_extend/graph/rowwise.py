@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..batches import Inputs
 from .modes import full_precision, restored
 from .padding import ends, trial
-from .products import QuickProducts
+from .products import quick
 
 Work = Callable[[Inputs], list[Tensor]]
 Row = tuple[list[Tensor], int]  # the results of a piece, and the row's position in them
@@ -34,7 +34,7 @@ class Rowwise:
         """Work that ``learns`` keeps its activations for the backward pass, so smaller pieces save it no memory."""
         self.work, self.learns = work, learns
         self.apart = self.reshapes = self._channels_last = False
-        self._products: QuickProducts | None = None
+        self._linears: list[nn.Linear] = []
         self.along: list[bool] = []
         self.tokens: list[bool] = []
 
@@ -43,14 +43,14 @@ class Rowwise:
         self.apart, self.along, example = False, [], example.example()
         if any(x.ndim == 0 or len(x) != example.size for x in example.tensors):
             return
-        self._products = QuickProducts() if example.tensors[0].is_cpu else None
+        self._linears = [layer for layer in model.modules() if type(layer) is nn.Linear and layer.weight.is_cpu]
         masked = example.mask is not None and example.mask.ndim == 2 and example.width > 1
         along = [x.ndim > 1 and x.shape[1] == example.width for x in example.tensors]
         for self.along in [along, []] if masked else [[]]:
             for self._channels_last in dict.fromkeys([any(map(_is_image, example.tensors)), False]):
-                # The base's own code may need one length, layout or size of batch, or switch its layers for another.
                 # Padding can matter by less than half precision rounds, so it is tried without autocast.
                 exact = full_precision(example.tensors[0]) if self.along else nullcontext()
+                # The base's own code may need one length, layout or size of batch, or swap its layers on a short text.
                 with restored(model) as changed, suppress(Exception), exact:
                     same = self._same_alone(example, work, _tolerance(model, example.tensors[0]))
                     self.apart = same and (masks_padding or not any(self.tokens))
@@ -97,17 +97,14 @@ class Rowwise:
                 groups = _groups(inputs, lengths, rows, small=not self.learns)
                 parts = (self._piece(inputs, group, max(lengths[row] for row in group)) for group in groups)
                 with self.kernels():
-                    results = list(map(self.work, parts))
-                if self._products and not self._products.used:  # looking at every operation has a price
-                    self._products = None
-                return list(zip(groups, results, strict=True))
+                    return list(zip(groups, map(self.work, parts), strict=True))
             except Exception:  # the base's own code, which may need lengths that the example did not try
                 self.reshapes = False
         return [(rows, self.work(inputs if len(rows) == inputs.size else inputs.rows(rows)))]
 
     def kernels(self) -> AbstractContextManager[object]:
-        """The quickest for this work."""
-        return self._products or nullcontext()
+        """The quickest for this work. A backward pass needs them too, as checkpointing repeats the forward."""
+        return quick(self._linears if self.reshapes else [])
 
     def join(self, rows: Sequence[Row], lengths: list[int], device: torch.device, width: int) -> list[Tensor] | None:
         """The rows as a batch, with token axes padded with zeros to ``width``. None if their shapes prove to differ."""
