@@ -116,7 +116,8 @@ def augmented(data: Path, model: str, rows: int) -> dict[str, Any]:
 
 
 def lora(data: Path, model: str, rows: int) -> dict[str, Any]:
-    subject, epochs = SUBJECTS[model](data, rows, side=SIDE // 2), EPOCHS if rows <= SMALL else 2
+    side, epochs = (SIDE, EPOCHS) if rows <= SMALL else (SIDE // 2, 2)
+    subject = SUBJECTS[model](data, rows, side=side)
     return _compare(subject, lx.LoRA(subject.top), epochs, epochs)
 
 
