@@ -23,7 +23,7 @@ def rotated():
 FORMS = {
     "grey.png": lambda: (Image.fromarray(GREY), {}),
     "rgba.png": lambda: (Image.fromarray(RGB).convert("RGBA"), {}),
-    "palette.gif": lambda: (Image.fromarray(RGB).quantize(), {}),
+    "palette.gif": lambda: (Image.fromarray(GREY).convert("P"), {}),
     "sixteen.png": lambda: (Image.fromarray(GREY.astype(np.uint16) * 257), {}),
     "sixteen.tiff": lambda: (Image.fromarray(GREY.astype(np.uint16) * 257), {}),
     "cmyk.tiff": lambda: (Image.fromarray(RGB).convert("CMYK"), {}),

@@ -119,8 +119,8 @@ class Adder(Attached):
         super().on_load_checkpoint(checkpoint)
         self._resumed = True
 
-    def configure_model(self) -> None:
-        super().configure_model()
+    def prepare_model(self) -> None:
+        super().prepare_model()
         if self._fitting:
             self._get_ready()
 
@@ -140,8 +140,8 @@ class Adder(Attached):
         if self.distill and not self.scored:
             raise ExtendError("distill= needs the base's scores, and none were found. Set io=ModelIO(scores=...).")
         if self.solves:
-            # A step, and so DDP and checkpoints, need some parameter with a gradient.
-            self._changes.set(self.addition.calibration.shift, "requires_grad", not list(self.extension.parameters()))
+            # DDP and a gradient scaler both need the one step's optimizer to get a gradient.
+            self._changes.set(self.addition.calibration.shift, "requires_grad", True)
         else:
             trim_gradients(self, self._changes)
 

@@ -191,7 +191,7 @@ class Attached(Extender):
                 raise ExtendError("The classifier's weights are tied to another layer's. Use trainable='all'.")
         self.learn(**parts)
 
-    def configure_model(self) -> None:
+    def prepare_model(self) -> None:
         if not self._fitting:
             return
         trainer = self.trainer

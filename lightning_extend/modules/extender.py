@@ -105,6 +105,10 @@ class Extender(LightningModule):
         """The parameters to train, with their default peak rates."""
         raise NotImplementedError
 
+    def prepare_model(self) -> None:
+        """Builds what is still missing, from the Trainer's data."""
+        raise NotImplementedError
+
     def export(self) -> nn.Module:
         """An independent ``nn.Module`` in eval mode: to serve, or as the base of the next addition."""
         return private_copy(self.model)
@@ -153,6 +157,11 @@ class Extender(LightningModule):
         if not any(isinstance(callback, _Cleanup) for callback in callbacks):
             callbacks.append(_Cleanup())
         return []
+
+    def configure_model(self) -> None:
+        # Lightning makes the Trainer's device torch's default here, and a DataLoader cannot start under that.
+        with torch.device("cpu"):
+            self.prepare_model()
 
     def setup(self, stage: str) -> None:
         refuse_sharding(self.trainer)

@@ -125,7 +125,7 @@ class Inserted(Extender):
                     "Insert after the next layer, or leave sync_batchnorm off."
                 )
 
-    def configure_model(self) -> None:
+    def prepare_model(self) -> None:
         if self.model is not self.original and not self._fitting:
             return
         inputs = self.io.get_inputs(self._sample(), self.original).map(lambda x: x.to(device_of(self.original)))
