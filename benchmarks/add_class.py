@@ -70,7 +70,7 @@ def draw(data: Path, name: str, seed: int) -> tuple[Base, dict[str, tuple[Data, 
 
 def class_weights(y: Tensor) -> Tensor:
     """For each row: one, and the weight that AddClasses gives it."""
-    tally = Tally([""] * (OLD + 1), OLD, set(), range(0), needs_old=True)
+    tally = Tally([""] * (OLD + 1), OLD, set())
     tally.count(y)
     return torch.stack([torch.ones(len(y)), tally.weights()[0][y]])
 

@@ -152,7 +152,7 @@ def with_nan():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (only(tiny.blobs(40, 4), [3]), "no example of any old class"),
+        (only(tiny.blobs(40, 4), [3]), "may_take"),
         (tiny.blobs(40, 3), "no example of 'd'"),
         (tiny.blobs(40, 5), "label 4 is out of range"),
         (with_nan(), "NaN"),
@@ -236,8 +236,8 @@ def test_a_second_class_keeps_the_first(base):
         fit(lx.AddClasses(base, ["d"], replay=replay), tiny.loader(*only(data, [0, 1, 2, 3]))) for replay in (0, 20)
     )
     assert forgetful.addition.calibration.replay.numel() == 0
-    with pytest.raises(lx.ExtendError, match="'d'"):
-        fit(lx.AddClasses(forgetful.export(), ["e"]), tiny.loader(*only(data, [0, 1, 2, 4])))
+    contained = fit(lx.AddClasses(forgetful.export(), ["e"]), tiny.loader(*only(data, [0, 1, 2, 4])))
+    assert contained.containment.unseen == ["d"] and accuracy(contained, *only((x, y), [3])) > 0.85
     first.save("first")
     second = fit(lx.AddClasses(lx.load("first", base).export(), ["e"]), tiny.loader(*only(data, [4])))
     assert torch.equal(tiny.run(second, x)[:, :4], tiny.run(first, x))

@@ -42,13 +42,32 @@ def test_tied_rows_stay_old_after_rounding(dtype):
         assert taken(scores.to(dtype), labels, calibrate_budget(scores.to(dtype), labels, 2, 0.01).shift) == 0
 
 
-def test_spare_budget_is_spent_only_on_recall():
+def test_a_cap_never_raises_the_new_logits():
     old = -torch.linspace(2, 10, 1000)
-    assert calibrate_budget(*rows(old, [1.0, 5.0, -9.0]), 2, 0.05).shift == 0
-    assert calibrate_budget(*rows(old), 2, 0.05).shift == 0
-    budget = calibrate_budget(*rows(old, [1.0, -1.0]), 2, 0.05)
-    assert (budget.shift, budget.chosen.rate, budget.chosen.recall) == (pytest.approx(-1.5), 0, 1)
-    assert not budget.binds and calibrate_budget(*rows(old, [1.0, -1.0, -9.0]), 2, 0.05).binds
+    for new in ([], [1.0, -1.0], [1.0, -1.0, -9.0]):
+        budget = calibrate_budget(*rows(old, new), 2, 0.05)
+        assert (budget.shift, budget.chosen.rate, budget.binds) == (0, 0, False)
+
+
+def test_traffic_alone_suffices_and_easy_traffic_hides_nothing():
+    hard, easy = rows(torch.randn(400) + 1), rows(torch.randn(20_000) - 9)[0]
+    alone = calibrate_budget(*hard, 2, 0.05).shift
+    assert calibrate_budget(*rows([], [5.0]), 2, 0.05, traffic=hard[0]).shift == pytest.approx(alone)
+    assert calibrate_budget(*hard, 2, 0.05, traffic=easy).shift == pytest.approx(alone)
+    together = calibrate_budget(hard[0][:40], hard[1][:40], 2, 0.05, traffic=hard[0][40:80])
+    assert together.examples == 80 and "together" in together.verdict()
+
+
+def test_positions_of_one_example_count_as_one_draw():
+    def tokens(examples):
+        margins = torch.randn(examples, 1) + 0.05 * torch.randn(examples, 50)
+        scores, labels = rows(margins.flatten())
+        return scores.view(examples, 50, 3), labels.view(examples, 50)
+
+    rates = torch.tensor([norm.sf(calibrate_budget(*tokens(200), 2, 0.05).shift) for _ in range(100)])
+    assert (rates <= 0.05).double().mean() >= 0.95 and rates.mean() > 0.01
+    with pytest.raises(ExtendError, match="at least 59 .* 20"):
+        calibrate_budget(*tokens(20), 2, 0.05)
 
 
 def test_the_result_names_the_worst_class_and_its_own_bias():

@@ -105,7 +105,9 @@ def test_names_stay_text_in_a_terminal_a_figure_and_a_notebook(capsys):
 def test_shows_the_modules_own_results_and_what_was_not_measured():
     base = tiny.trained(tiny.mlp(), *tiny.blobs(90, 3), steps=20)
     module, data = lx.AddClasses(base, ["d"], max_cannibalisation=0.1), tiny.loader(*tiny.blobs(200, 4))
-    tiny.trainer(callbacks=[lx.Report("deep/er/report.html")]).fit(module, data, data)
+    tiny.trainer(callbacks=[lx.Report("deep/er/report.html")]).fit(
+        module, data, tiny.loader(*tiny.blobs(200, 4, seed=1))
+    )
     page = html.unescape(Path("deep/er/report.html").read_text())
     assert module.results[0].verdict() in page and "Not measured" in page and "Untested: Cannibalisation" in page
 

@@ -167,15 +167,15 @@ def test_fast_dev_run_on_sorted_data(base):
 
 
 def test_a_refused_fit_changes_nothing_and_a_loaded_module_keeps_its_budget(base):
-    train, x = tiny.loader(*tiny.blobs(400, 4)), torch.randn(9, 8)
-    module = fitted(base, train, train, max_cannibalisation=0.05)
+    train, val, x = tiny.loader(*tiny.blobs(400, 4)), tiny.loader(*tiny.blobs(400, 4, seed=1)), torch.randn(9, 8)
+    module = fitted(base, train, val, max_cannibalisation=0.05)
     before = module(x)
-    for loaders in ((tiny.loader(*tiny.blobs(40, 3)), train), (tiny.loader(*tiny.blobs(40, 4, seed=5)),) * 2):
+    for loaders in ((tiny.loader(*tiny.blobs(40, 3)), val), (tiny.loader(*tiny.blobs(40, 4, seed=5)),) * 2):
         with pytest.raises(lx.ExtendError):
             tiny.trainer().fit(module, *loaders)
         assert torch.equal(module(x), before)
     module.save("saved")
-    tiny.trainer().fit(loaded := lx.load("saved", base), train, train)
+    tiny.trainer().fit(loaded := lx.load("saved", base), train, val)
     assert torch.equal(loaded(x), before)
 
 

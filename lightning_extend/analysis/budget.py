@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import ExtendError
 from ..reporting.result import Result, Status, Table, class_labels, shorten
+from .margins import NO_CLASS, Margins
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,10 +33,11 @@ class Budget(Result):
 
     Attributes:
         shift: Subtract it from every new logit.
-        binds: Whether the budget is what holds recall back.
+        binds: Whether the new logits had to be lowered.
         chosen: The figures at ``shift``, on the rows that chose it.
         curve: The same over the whole range of shifts, zero included.
-        examples: The number of old-class calibration rows.
+        examples: The number of old examples that it was calibrated on.
+        source: What those were: labelled old examples, old traffic, or both.
         untested: The old classes that have none.
     """
 
@@ -49,6 +51,7 @@ class Budget(Result):
     curve: list[TradeOff]
     examples: int
     untested: list[str]
+    source: str
 
     @property
     def shift(self) -> float:
@@ -65,18 +68,22 @@ class Budget(Result):
 
     def verdict(self) -> str:
         now, before = self.chosen, self.unshifted
-        moved = f"{'lowered' if self.shift > 0 else 'raised'} by {abs(self.shift):.3g}" if self.shift else "unchanged"
-        text = (
-            f"With the new logits {moved}, at most {100 * self.limit:g}% of unseen old examples go to a new class, "
-            f"with {100 * self.confidence:g}% confidence. Measured on the rows that chose the shift: "
-            f"{now.rate:.2%} of {self.examples:,} old examples are taken"
-        )
-        if now.worst_class is not None:
-            text += f", and {shorten(now.worst_class)} is hit worst ({now.worst_rate:.1%})"
+        moved = f"lowered by {self.shift:.3g}" if self.shift else "unchanged"
+        sentences = []
         if not math.isnan(now.recall):
-            text += f"; new-class recall is {now.recall:.1%} at a precision of {now.precision:.1%}"
-            text += f" ({before.recall:.1%} at {before.precision:.1%} with no shift)" if self.shift else ""
-        return text + (f". Old classes untested: {len(self.untested):,}." if self.untested else ".")
+            cost = f" ({_quality(before)} with no shift)" if self.shift else ""
+            sentences.append(f"New-class recall is {_quality(now)}{cost}.")
+        sentences.append(
+            f"With the new logits {moved}, at most {100 * self.limit:g}% of unseen {self.source} go to a new class, "
+            f"with {100 * self.confidence:g}% confidence."
+        )
+        worst = f", and {shorten(now.worst_class)} is hit worst ({now.worst_rate:.1%})" if now.worst_class else ""
+        sentences.append(
+            f"Measured on the {self.examples:,} old rows that chose the shift, {now.rate:.2%} are taken{worst}."
+        )
+        if self.untested:
+            sentences.append(f"Old classes untested: {len(self.untested):,}.")
+        return " ".join(sentences)
 
     def scalars(self) -> dict[str, float]:
         now = self.chosen
@@ -105,6 +112,10 @@ class Budget(Result):
         figure.legend(loc="outside upper center", ncols=3)
 
 
+def _quality(point: TradeOff) -> str:
+    return f"{point.recall:.1%}" + ("" if math.isnan(point.precision) else f" at a precision of {point.precision:.1%}")
+
+
 def examples_needed(limit: float, confidence: float = 0.95) -> int:
     """The fewest old examples that can show a rate to be within ``limit``."""
     if not (0 < limit < 1 and 0 < confidence < 1):
@@ -122,63 +133,95 @@ def calibrate_budget(
     limit: float,
     class_names: Sequence[str] | None = None,
     confidence: float = 0.95,
+    *,
+    traffic: Tensor | None = None,
 ) -> Budget:
-    """The shift of the new logits that gives the highest new-class recall within a limit on cannibalisation.
-
-    Spare budget raises the new logits, but only if that gains recall on these rows.
+    """The least lowering of the new logits that keeps cannibalisation within a limit. It never raises them.
 
     Args:
-        scores: Joined logits, (examples, classes), of rows that no fit has seen, drawn like the traffic to come.
+        scores: Joined logits of examples that no fit has seen, drawn like the traffic to come. For tokens or pixels
+            the limit is on the share of an example's positions.
         labels: Their classes. Negative ones are ignored.
         num_old: The number of old classes, which come first.
         limit: The largest share of old-class examples that may go to a new class.
         class_names: For the result.
         confidence: The chance, over calibration sets, that the limit holds.
+        traffic: Joined logits of unseen inputs that belong to no new class.
     """
-    needed = examples_needed(limit, confidence)
-    if scores.ndim != 2 or labels.shape != scores.shape[:1] or not 0 < num_old < scores.shape[1]:
-        raise ExtendError(
-            f"A budget needs one label for each row of old and new logits. The scores are {tuple(scores.shape)}, "
-            f"the labels {tuple(labels.shape)}, and num_old is {num_old}."
-        )
-    top_old, (top_new, winner) = scores.detach()[:, :num_old].amax(1), scores.detach()[:, num_old:].max(1)
-    # A row goes to a new class when its margin exceeds the shift. A tie goes to the old class, as in argmax.
-    margin, labels = (top_new.double() - top_old.double()).cpu(), labels.cpu().long()
-    if not margin.isfinite().all() or (labels >= scores.shape[1]).any():
-        raise ExtendError(f"A calibration score is NaN or infinite, or a label is above {scores.shape[1] - 1}.")
-    old = (labels >= 0) & (labels < num_old)
-    taken, order = margin[old].sort(descending=True)
-    if len(taken) < needed:
-        raise ExtendError(
-            f"A budget of {100 * limit:g}% at {100 * confidence:g}% confidence needs at least {needed:,} old-class "
-            f"validation examples, and there are {len(taken):,}. Add some, or raise max_cannibalisation."
-        )
-    is_new = labels >= num_old
-    recalled = margin[labels == winner.cpu() + num_old]
+    labelled = Margins.of(scores, num_old, labels)
+    unlabelled = Margins.joined([]) if traffic is None else Margins.of(traffic, num_old)
+    return budget_for(labelled, unlabelled, num_old, limit, class_names, confidence)
 
-    # The row at the bound must stay old however the subtraction rounds.
-    rounding = max(torch.finfo(scores.dtype).eps, 1e-6) * float(top_old.abs().max() + top_new.abs().max()) + 1e-12
-    shift = bound = float(taken[_allowed(len(taken), limit, confidence)]) + rounding
-    gains = recalled[(recalled > bound) & (recalled <= 0)]
-    if bound < 0 and not len(gains):
-        shift = 0.0
-    elif bound < 0 and recalled.min() > bound:  # all that can be recalled is, with budget to spare
-        shift = max(bound, float(gains.min() + taken[taken < gains.min()][0]) / 2)
 
-    names = class_labels(class_names, scores.shape[1])
-    victims, sizes = labels[old][order], labels[old].bincount(minlength=num_old)
+def budget_for(
+    labelled: Margins,
+    traffic: Margins,
+    num_old: int,
+    limit: float,
+    class_names: Sequence[str] | None = None,
+    confidence: float = 0.95,
+) -> Budget:
+    """The limit holds for labelled old examples and for traffic apart, so that easy rows cannot hide hard ones."""
+    old, new = labelled.where(labelled.labels < num_old), labelled.where(labelled.labels >= num_old)
+    sources = _sources(old, traffic, limit, confidence)
+    shift = max(0.0, *(_bound(rows, limit, confidence) for rows in sources.values()))
+
+    rows, names = Margins.joined(list(sources.values())), class_labels(class_names, num_old)
+    leads, sizes = rows.lead.sort(descending=True).values, old.labels.bincount(minlength=num_old)
+    recalled = new.lead[new.winner == new.labels]
 
     def at(shift: float) -> TradeOff:
-        lost, found = int((taken > shift).sum()), (recalled > shift).sum()
-        worst = (victims[:lost].bincount(minlength=num_old) / sizes.clamp(min=1)).max(0)
-        recall, precision = found / is_new.sum(), found / (lost + (margin[is_new] > shift).sum())
-        name = names[int(worst.indices)] if lost else None
-        return TradeOff(shift, lost / len(taken), float(recall), float(precision), name, float(worst.values))
+        victims, found = old.labels[old.lead > shift], (recalled > shift).sum()
+        worst = (victims.bincount(minlength=num_old) / sizes.clamp(min=1)).max(0)
+        # Traffic comes in any amount, so only labelled rows say how precise the new classes are.
+        precision = found / (len(victims) + (new.lead > shift).sum()) if len(old.lead) else math.nan
+        name = names[int(worst.indices)] if len(victims) else None
+        rate = int((leads > shift).sum()) / len(leads)
+        return TradeOff(shift, rate, float(found / len(new.lead)), float(precision), name, float(worst.values))
 
-    ranks = torch.logspace(0, math.log10(len(taken)), 60).round().long().clamp(max=len(taken)) - 1
-    curve = [at(value) for value in sorted({0.0, shift, *taken[ranks].tolist()}, reverse=True)]
-    untested = [name for name, size in zip(names, sizes.tolist(), strict=False) if not size]
-    return Budget(limit, confidence, shift == bound, at(shift), curve, len(taken), untested)
+    ranks = torch.logspace(0, math.log10(len(leads)), 60).round().long().clamp(max=len(leads)) - 1
+    curve = [at(value) for value in sorted({0.0, shift, *leads[ranks].tolist()}, reverse=True)]
+    labelled_counts = (rows.labels != NO_CLASS).any()
+    untested = [name for name, size in zip(names, sizes.tolist(), strict=True) if not size] if labelled_counts else []
+    return Budget(
+        limit, confidence, shift > 0, at(shift), curve, rows.count_examples, untested, " and of ".join(sources)
+    )
+
+
+def _sources(old: Margins, traffic: Margins, limit: float, confidence: float) -> dict[str, Margins]:
+    """The kinds of rows of which there are enough, by name. If neither kind suffices alone, both together may."""
+    needed, both = examples_needed(limit, confidence), Margins.joined([old, traffic])
+    if both.count_examples < needed:
+        raise ExtendError(
+            f"A budget of {100 * limit:g}% at {100 * confidence:g}% confidence needs at least {needed:,} old examples "
+            f"that are held out, as validation rows or old traffic, and there are {both.count_examples:,}. "
+            "Add some, or raise max_cannibalisation."
+        )
+    kinds = {"old examples": old, "inputs like the old traffic": traffic}
+    enough = {name: rows for name, rows in kinds.items() if rows.count_examples >= needed}
+    return enough or {"old examples and old traffic together": both}
+
+
+def _bound(rows: Margins, limit: float, confidence: float) -> float:
+    """The lowest shift at which so few of these rows are taken that the true rate is within the limit."""
+    leads, order = rows.lead.sort(descending=True)
+    _, example, sizes = rows.examples.unique(return_inverse=True, return_counts=True)
+    if len(sizes) == len(leads):
+        allowed = _allowed(len(leads), limit, confidence)
+    else:
+        # The positions of one example rise and fall together, so only whole examples count as draws.
+        share = _allowed_share(len(sizes), limit, confidence)
+        by_example = (1 / sizes[example[order]].double()).cumsum(0) / len(sizes)
+        allowed = min(int((by_example <= share).sum()), int(share * len(leads)))
+    # The row at the bound must stay old however the subtraction rounds. A tie goes to the old class, as in argmax.
+    return float(leads[allowed]) + rows.rounding
+
+
+def _allowed_share(examples: int, limit: float, confidence: float) -> float:
+    """As ``_allowed``, for the mean of each example's share, by Hoeffding's bound on a mean of values in 0 to 1."""
+    shares = torch.linspace(0, limit, 1001, dtype=torch.float64)
+    divergence = torch.xlogy(shares, shares / limit) + torch.xlogy(1 - shares, (1 - shares) / (1 - limit))
+    return float(shares[max(0, int((examples * divergence >= -math.log1p(-confidence)).sum()) - 1)])
 
 
 def _allowed(examples: int, limit: float, confidence: float) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import listing
 from ..metrics import Cannibalisation
 from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
+from .traffic import KEY, TrafficTaken
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _HEADLINE = ("rate", "worst", "negative_flip_rate", "mass")
 _MAX_TAKERS = 20
+_MAX_NAMED = 5  # New classes that the verdict names one by one.
 
 
 class CannibalisationResult(Result):
@@ -23,11 +25,15 @@ class CannibalisationResult(Result):
 
     ``per_class`` maps each per-class quantity of ``metrics.Cannibalisation`` to its values by class name.
     ``taken`` counts the examples of each old class (rows) that went to each new class (columns).
+    ``traffic`` is what is taken of inputs of no class, or None if there were none.
     """
 
     title, key = "What the old classes lose", "cannibalisation"
 
-    def __init__(self, metric: Cannibalisation, class_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, metric: Cannibalisation, class_names: Sequence[str] | None = None, traffic: TrafficTaken | None = None
+    ) -> None:
+        self.traffic, self._multilabel = traffic, metric.multilabel
         values = dict(metric.compute())
         self.names = class_labels(class_names, metric.num_old + metric.num_new)
         self.old, self.new = self.names[: metric.num_old], self.names[metric.num_old :]
@@ -39,9 +45,29 @@ class CannibalisationResult(Result):
         self.untested = [name for name, support in self.per_class["support"].items() if not support]
 
     def status(self) -> Status:
-        return "warn" if self.rate > 0 or self.negative_flip_rate > 0 or self.untested else "ok"
+        lost = self.rate > 0 or self.negative_flip_rate > 0 or (self.traffic is not None and self.traffic.rate > 0)
+        return "warn" if lost or self.untested else "ok"
 
     def verdict(self) -> str:
+        return " ".join([*self.how_well(), *self.what_was_taken(), *self.what_was_not_tested()])
+
+    def how_well(self) -> list[str]:
+        """Of many new classes, those with the lowest recall."""
+        support, recall, precision = (self.per_class[key] for key in ("support", "recall", "precision"))
+        tested, sentences = [name for name in self.new if support[name]], []
+        if len(tested) > _MAX_NAMED:
+            mean = sum(recall[name] for name in tested) / len(tested)
+            sentences.append(f"The {len(tested):,} new classes have a mean recall of {mean:.1%}; the weakest follow.")
+            tested = sorted(tested, key=recall.__getitem__)[:3]
+        # Without old examples a precision would count none of the mistakes that matter.
+        has_old = any(support[name] for name in self.old)
+        for name in tested:
+            precise = f" at a precision of {precision[name]:.1%}" if has_old else ""
+            examples = f"{support[name]:,} example{'s' if support[name] > 1 else ''}"
+            sentences.append(f"'{shorten(name, 40)}' has a recall of {recall[name]:.1%}{precise}, on {examples}.")
+        return sentences
+
+    def what_was_taken(self) -> list[str]:
         support, lost = self.per_class["support"], self.per_class["lost"]
         total, sentences = sum(support[name] for name in self.old), []
         if self.rate > 0:
@@ -55,15 +81,23 @@ class CannibalisationResult(Result):
         if not math.isnan(self.negative_flip_rate):
             flips = sum(self.per_class["negative_flips"].values())
             sentences.append(f"Right before and wrong now: {flips:,} ({self.negative_flip_rate:.2%}).")
+        return sentences if self.traffic is None else [*sentences, self.traffic.sentence()]
+
+    def what_was_not_tested(self) -> list[str]:
+        sentences = []
         if self.untested:
             names = listing((shorten(name, 40) for name in self.untested), 3)
             sentences.append(
                 f"Untested, with no examples: {len(self.untested):,} of {len(self.names):,} classes ({names})."
             )
-        return " ".join(sentences)
+        if self.new and self.traffic is None and not self._multilabel:
+            sentences.append("Inputs of no class are untested, as no old traffic was held out.")
+        return sentences
 
     def scalars(self) -> dict[str, float]:
         scalars = {f"cannibalisation/{key}": getattr(self, key) for key in _HEADLINE}
+        if self.traffic is not None:
+            scalars[KEY] = self.traffic.rate
         if len(self.old) <= MAX_CLASS_SCALARS:
             scalars |= {f"cannibalisation/class/{name}": rate for name, rate in self.per_class["class_rate"].items()}
         return scalars

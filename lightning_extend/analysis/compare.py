@@ -10,6 +10,7 @@ from ..batches import ModelIO, one_loader
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_axis
 from ..graph.modes import device_of, evaluating, unwrapped
+from ..graph.pooling import token_mask
 from ..metrics import Cannibalisation, LogitDrift
 from ..metrics.scores import check_labels, classes_last, drift_target, is_multilabel, without_padding
 from ..model.losses import MISSING
@@ -19,30 +20,37 @@ from ..reporting.terminal import progress
 from .cannibalisation import CannibalisationResult
 from .drift import DriftResult
 from .limits import Limit, LimitError, breaches
+from .margins import Margins
+from .traffic import KEY, TrafficTaken, traffic_batches
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Comparison(Result):
-    """``drift`` of the old outputs, and ``classes``: what each class gained or lost, or None without class labels."""
+    """``drift`` of the old outputs, ``classes``: what each class gained or lost, and the ``traffic`` that is taken.
+
+    ``classes`` is None without class labels, and ``traffic`` without traffic.
+    """
 
     title, key = "New model against old", "compare"
 
-    def __init__(self, drift: DriftResult, classes: CannibalisationResult | None) -> None:
-        self.drift, self.classes = drift, classes
+    def __init__(
+        self, drift: DriftResult, classes: CannibalisationResult | None, traffic: TrafficTaken | None = None
+    ) -> None:
+        self.drift, self.classes, self.traffic = drift, classes, traffic
 
     def failures(self, **limits: Limit) -> list[str]:
         """A sentence for each limit that ``check`` would raise for."""
-        return list(breaches(self.drift, self.classes, limits))
+        return list(breaches(self.drift, self.classes, self.traffic, limits))
 
     def check(self, **limits: Limit) -> None:
         """Raises ``LimitError`` if a limit is passed, or is on something that the data could not test.
 
-        Overall: ``max_drift``, ``max_mean_drift``, ``max_kl``, ``max_flip_rate``, ``max_cannibalisation`` and
-        ``max_negative_flip_rate``. Per class, as one number or a mapping from class names: ``min_recall``,
-        ``min_precision``, ``min_new_recall``, ``min_new_precision``, ``max_recall_drop``, ``max_precision_drop`` and
-        ``max_class_cannibalisation``.
+        Overall: ``max_drift``, ``max_mean_drift``, ``max_kl``, ``max_flip_rate``, ``max_cannibalisation``,
+        ``max_negative_flip_rate`` and ``max_traffic_taken``. Per class, as one number or a mapping from class names:
+        ``min_recall``, ``min_precision``, ``min_new_recall``, ``min_new_precision``, ``max_recall_drop``,
+        ``max_precision_drop`` and ``max_class_cannibalisation``.
         """
         if failures := self.failures(**limits):
             raise LimitError("The new model does not pass.\n" + "\n".join(f"- {failure}" for failure in failures))
@@ -52,11 +60,17 @@ class Comparison(Result):
         return (self.classes.status() if self.classes else "warn") if drift == "ok" else drift
 
     def verdict(self) -> str:
-        classes = self.classes.verdict() if self.classes else "Every class is untested: the data have no class labels."
-        return f"{self.drift.verdict()} {classes}"
+        if self.classes is None:
+            found = [] if self.traffic is None else [self.traffic.sentence()]
+            untested = ["Every class is untested: the data have no class labels."]
+        else:
+            found = [*self.classes.how_well(), *self.classes.what_was_taken()]
+            untested = self.classes.what_was_not_tested()
+        return " ".join([*found, self.drift.verdict(), *untested])
 
     def scalars(self) -> dict[str, float]:
-        return self.drift.scalars() | (self.classes.scalars() if self.classes else {})
+        traffic = {} if self.traffic is None else {KEY: self.traffic.rate}
+        return self.drift.scalars() | (self.classes.scalars() if self.classes else {}) | traffic
 
     def table(self) -> Table:
         return (self.classes or self.drift).table()
@@ -74,6 +88,7 @@ def compare(
     new: nn.Module,
     loader: Iterable[Any],
     *,
+    traffic: Any = None,
     class_names: Sequence[str] | None = None,
     task: str = "multiclass",
     io: ModelIO | None = None,
@@ -82,6 +97,8 @@ def compare(
 
     Args:
         loader: Batches for both models, labelled with the new model's class ids. Without labels, only drift counts.
+        traffic: Inputs that belong to no new class and that no fit has seen, as a loader, a tensor or a mapping of
+            tensors. Any labels are ignored.
         class_names: The new model's (default: its own). If both models name their classes they are matched by name.
             Otherwise the old classes are the new model's first.
         task: "multiclass" or "multilabel".
@@ -89,6 +106,8 @@ def compare(
     io, multilabel = io or ModelIO(), is_multilabel(task)
     old_names, names = class_names_of(unwrapped(old)), class_names or class_names_of(unwrapped(new))
     order = old_first(old_names, names)
+    if multilabel and traffic is not None:
+        raise ExtendError("Labels do not compete, so none takes traffic from another. Drop traffic=.")
     drift, classes = None, None
     for batch in progress(one_loader(loader), "Comparing"):
         (before, _), (after, mask) = scores_of(old, batch, io), scores_of(new, batch, io)
@@ -109,8 +128,22 @@ def compare(
     if drift is None or not drift.count:
         raise ExtendError("The loader gave no examples to compare the models on.")
     names = [names[index] for index in order] if names and order is not None else names or old_names
-    found = None if classes is None else CannibalisationResult(classes, names)
-    return Comparison(DriftResult({"": drift}, names and names[: drift.num_old]), found)
+    taken = None if traffic is None else _traffic_taken(new, traffic, drift.num_old, order, io)
+    found = None if classes is None else CannibalisationResult(classes, names, taken)
+    return Comparison(DriftResult({"": drift}, names and names[: drift.num_old]), found, taken)
+
+
+def _traffic_taken(new: nn.Module, traffic: Any, num_old: int, order: list[int] | None, io: ModelIO) -> TrafficTaken:
+    parts = []
+    for batch in progress(traffic_batches(one_loader(traffic), io.get_model(new)), "Reading old traffic"):
+        scores, mask = scores_of(new, batch, io)
+        if classes_last(scores).shape[-1] == num_old:
+            raise ExtendError("The new model has no new class, so nothing can take traffic. Drop traffic=.")
+        scores = scores if order is None else reordered(scores, None, order, False)[0]
+        parts.append(Margins.of(scores, num_old, real=token_mask(scores, mask)))
+    if (taken := TrafficTaken.of(Margins.joined(parts))) is None:
+        raise ExtendError("traffic= gave no examples. Give some, or leave it out.")
+    return taken
 
 
 def scores_of(module: nn.Module, batch: Any, io: ModelIO) -> tuple[Tensor, Tensor | None]:

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import ExtendError, listing, nearest
 from .cannibalisation import CannibalisationResult
 from .drift import DriftResult
+from .traffic import TrafficTaken
 
 Limit = float | Mapping[str, float] | None
 
@@ -22,7 +23,8 @@ _PER_CLASS = (
     "min_new_recall",
     "min_new_precision",
 )
-LIMITS = (*_DRIFT, *_OVERALL, *_PER_CLASS)
+_TRAFFIC = "max_traffic_taken"
+LIMITS = (*_DRIFT, *_OVERALL, _TRAFFIC, *_PER_CLASS)
 
 
 class LimitError(ExtendError):
@@ -42,7 +44,9 @@ def validate_limits(limits: Mapping[str, Any]) -> None:
                 raise ExtendError(f"{name} must be {kind}, not {value!r}.")
 
 
-def breaches(drift: DriftResult, classes: CannibalisationResult | None, limits: Mapping[str, Limit]) -> Iterator[str]:
+def breaches(
+    drift: DriftResult, classes: CannibalisationResult | None, traffic: TrafficTaken | None, limits: Mapping[str, Limit]
+) -> Iterator[str]:
     """A sentence for each limit that does not pass."""
     validate_limits(limits)
     for name, limit in limits.items():
@@ -50,6 +54,11 @@ def breaches(drift: DriftResult, classes: CannibalisationResult | None, limits: 
             continue
         if name in _DRIFT:
             values = {"": getattr(drift, _DRIFT[name])}
+        elif name == _TRAFFIC:
+            if traffic is None:
+                yield f"{name} is untested: there is no traffic. Give some inputs that belong to no new class."
+                continue
+            values = {"": traffic.rate}
         elif classes is None:
             yield f"{name} is untested: the data have no class labels."
             continue

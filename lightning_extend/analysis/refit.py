@@ -15,6 +15,7 @@ from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from ..graph.modes import unwrapped
 from ..model.addition import Calibration
+from ..model.containment import uncontained
 from ..model.extended import ExtendedModel
 from ..reporting.result import Result, Status, Table
 from ..reporting.terminal import progress
@@ -129,7 +130,7 @@ def refit_classifier(
             "A re-fit would undo this model's cannibalisation budget. Use apply=False, or ICKRefit during fit, "
             "which calibrates the budget again."
         )
-    with isolate_rng():
+    with isolate_rng(), uncontained(model):
         batches = iter(progress(train, "Re-fitting the final layer"))
         if (first := next(batches, None)) is None:
             raise ExtendError("There are no training batches to re-fit on. Check the loader.")

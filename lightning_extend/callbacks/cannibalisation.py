@@ -8,6 +8,7 @@ from .. import metrics
 from ..analysis.cannibalisation import CannibalisationResult
 from ..errors import ExtendError
 from ..metrics.scores import classes_last, without_padding
+from ..modules.add_classes import AddClasses
 from .comparing import ComparingMonitor
 from .monitor import Seen
 from .watch import SCORES
@@ -16,8 +17,9 @@ from .watch import SCORES
 class Cannibalisation(ComparingMonitor):
     """Counts the old-class examples that go to a new class, over all validation or test loaders together.
 
-    Logs ``cannibalisation/rate``, ``/worst``, ``/negative_flip_rate``, ``/mass`` and ``/class/<name>``. The table has
-    every class's precision and recall. On your own module, the first ``num_old`` scores must be the old classes.
+    Logs ``cannibalisation/rate``, ``/worst``, ``/negative_flip_rate``, ``/mass`` and ``/class/<name>``, and for
+    AddClasses with old traffic ``/traffic``. The table has every class's precision and recall. On your own module,
+    the first ``num_old`` scores must be the old classes.
     """
 
     def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,9 +49,13 @@ class Cannibalisation(ComparingMonitor):
 
     def conclude(self, found: dict[Any, Any], trainer: Trainer, pl_module: LightningModule) -> CannibalisationResult:
         metric = found.get(SCORES)
-        if metric is None or not metric.support[: metric.num_old].any():
+        # AddClasses may have no old data at all. Its result then says that the old classes are untested.
+        if metric is None or not (isinstance(pl_module, AddClasses) or metric.support[: metric.num_old].any()):
             raise ExtendError(
                 "Cannibalisation saw no example of an old class, so it cannot tell what they lose. "
                 "Add labelled examples of the old classes to the validation or test data."
             )
-        return CannibalisationResult(metric, self.names(pl_module, metric.num_old, metric.num_old + metric.num_new))
+        names = self.names(pl_module, metric.num_old, metric.num_old + metric.num_new)
+        return CannibalisationResult(
+            metric, names, pl_module.traffic_taken if isinstance(pl_module, AddClasses) else None
+        )

@@ -13,6 +13,7 @@ from ..analysis.final_layers import FinalLayers
 from ..analysis.refit import Refit, RefitResult, refit
 from ..batches import ModelIO
 from ..errors import ExtendError
+from ..model.containment import uncontained
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
 from ..modules.loaders import Pass, precision, val_loaders
@@ -98,7 +99,7 @@ class ICKRefit(ResultCallback):
         if not (batches := first_batches(self._training_data(trainer), pl_module, 1)):
             raise ExtendError("ICKRefit has no training batch to read. Check the loader.")
         learning = [p for group in _groups(trainer) for p in group["params"] if p.requires_grad]
-        with precision(trainer):
+        with precision(trainer), uncontained(model):
             call = find_call(model, io, batches[0], [self.layer] if self.layer else [])
             self._final = FinalLayers(call, batches[0], self.layer, learning)
             self._final.follow_validation(batches[0])
@@ -143,7 +144,7 @@ class ICKRefit(ResultCallback):
             limit = self._batches
         train = Pass(self._training_data(trainer), pl_module, limit=limit)
         val = chain.from_iterable(self._held_out(trainer, pl_module))
-        with precision(trainer):
+        with precision(trainer), uncontained(self._final.call.model):
             if isinstance(pl_module, AddClasses) and pl_module.max_cannibalisation:
                 pl_module.addition.calibration.shift.zero_()  # it is calibrated anew next
             self._final.find()

@@ -1,6 +1,7 @@
 """The release gate."""
 
 import sys
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -8,9 +9,11 @@ from torch import nn
 
 from ..analysis.compare import compare as compare_models
 from ..analysis.limits import validate_limits
+from ..analysis.traffic import HELD_OUT, is_held_out
 from ..batches import ModelIO
 from ..data.files import FileData
 from ..errors import ExtendError
+from ..graph.digest import example_keys
 from ..model.names import class_names_of
 from ..modules.add_output import AddOutput
 from ..reporting.result import printable
@@ -53,8 +56,14 @@ def compare(
     if isinstance(job.module, AddOutput):  # the labels are the new output's, and say nothing of the old classes
         read, io = io.get_inputs, ModelIO(scores=io.scores)
         loader = ((read(batch, new),) for batch in loader)
+    widths = [len(class_names_of(model) or ()) for model in (old, new)]
+    competes = (
+        task == "multiclass" and not isinstance(job.module, AddOutput) and (not all(widths) or widths[0] < widths[1])
+    )
     names = class_names_of(new) or getattr(data, "class_names", None)
-    result = compare_models(old.to(best_device()), new.to(best_device()), loader, class_names=names, task=task, io=io)
+    old, new = old.to(best_device()), new.to(best_device())
+    traffic = _unseen_traffic(job, split, new, io) if competes else None
+    result = compare_models(old, new, loader, traffic=traffic, class_names=names, task=task, io=io)
     show(result)
     failures = result.failures(**limits or {})
     job.write_json("compare.json", result.to_dict() | {"limits": limits or {}, "failures": failures})
@@ -63,6 +72,21 @@ def compare(
     if limits and not failures:
         print("Passed every limit.")
     return 1 if failures else 0
+
+
+def _unseen_traffic(job: Job, split: str, model: nn.Module, io: ModelIO) -> Any:
+    """The split's rows of no class, or else the part of the old traffic that a fit holds out. None without either."""
+    data: Any = job.datamodule
+    if hasattr(data, "held_out_traffic_dataloader") and (own := data.held_out_traffic_dataloader(split)) is not None:
+        return own
+    loader = data.old_traffic_dataloader() if hasattr(data, "old_traffic_dataloader") else None
+    if loader is None:
+        return None
+    batches = (io.get_inputs(batch, model) for batch in loader)
+    parts = ((inputs, is_held_out(example_keys(inputs), HELD_OUT).nonzero()[:, 0].tolist()) for inputs in batches)
+    held = (inputs.rows(rows) for inputs, rows in parts if rows)
+    first = next(held, None)
+    return None if first is None else chain([first], held)
 
 
 def _check_same_inputs(data: FileData, old: nn.Module, split: str) -> None:

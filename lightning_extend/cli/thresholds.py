@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ..analysis.thresholds import Keep, carry_thresholds
+from ..data.files import FileData
 from ..errors import ExtendError
 from ..modules.add_classes import AddClasses
 from ..reporting.terminal import show
@@ -22,6 +23,25 @@ def thresholds(
     module = job.trained().to(best_device())
     if not isinstance(module, AddClasses) or module.task != "multiclass":
         raise ExtendError("Only a multiclass AddClasses changes what the old thresholds mean.")
-    result = carry_thresholds(module.original, module.model, job.loader(split, module), above, keep, io=module.io)
+    result = carry_thresholds(module.original, module.model, _unseen(job, split, module), above, keep, io=module.io)
     show(result)
     job.write_json("thresholds.json", {"thresholds": result.thresholds} | result.to_dict())
+
+
+def _unseen(job: Job, split: str, module: AddClasses) -> Any:
+    """The split's loader, without the rows that a model was trained on."""
+    data, loader = job.datamodule, job.loader(split, module)
+    if not isinstance(data, FileData):
+        return loader
+    if split == "val" and not data.val_is_given:
+        raise ExtendError(
+            "Thresholds are chosen on rows that neither model was trained on, and the base may have been trained on "
+            "all of train. Give the data val=."
+        )
+    trained = {row.content_key for row in data.rows("train")} if data.sources["train"] else set()
+    examples = [example for example in data.examples(split) if example[0].content_key not in trained]
+    if repeats := len(data.examples(split)) - len(examples):
+        print(f"{repeats:,} rows of {split} are also in train, so they do not count.")
+    if not examples:
+        raise ExtendError(f"No row of {split} is left to choose thresholds on. Give rows that are not in train.")
+    return data.loader(data.ordered(examples))

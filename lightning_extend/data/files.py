@@ -42,7 +42,7 @@ class FileData(LightningDataModule):
         corrections: Sources = None,
         label_column: list[str] | str = "label",
         id_column: str | None = None,
-        label_map: dict[Any, str | int] | None = None,
+        label_map: dict[Any, str | int | None] | None = None,
         class_names: list[str] | None = None,
         val_fraction: float = 0.2,
         seed: int = 0,
@@ -55,14 +55,15 @@ class FileData(LightningDataModule):
 
         Args:
             train: Labelled examples of the old and the new classes.
-            val: Held-out examples. Without it, val_fraction of each class in train is held out.
+            val: Held-out examples. Without it, val_fraction of each class in train is held out, which serves
+                for watching a fit, but not for a budget or a threshold.
             test: Examples for test and compare.
             predict: Unlabelled inputs for predict.
             old_traffic: Unlabelled inputs that belong to no new class.
             corrections: Reviewed audit tables, whose corrected_label replaces a row's label.
             label_column: A table's column of labels, or one column for each output.
             id_column: A table's column of unique row ids. Without it, an id is the file and line.
-            label_map: Labels to read as another class name or id.
+            label_map: Labels to read as another class name or id. Rows whose label maps to null are old traffic.
             class_names: The classes in the order of the scores, for a module that does not name them.
             val_fraction: The share of train to hold out when there is no val.
             seed: The seed of that split.
@@ -151,15 +152,16 @@ class FileData(LightningDataModule):
                 self._examples[name] = [example for example, out in zip(examples, held, strict=True) if out == side]
         return self._examples[split]
 
+    @property
+    def val_is_given(self) -> bool:
+        """False if validation rows are cut from train, on which the base itself may have been trained."""
+        return bool(self.sources["val"])
+
     def labelled(self, split: str) -> list[Example]:
-        """Every row in a split's files, corrected, with its target."""
-        corrections = read_corrections([path for path, _ in self.sources["corrections"]], TableReader())
-        rows = [corrected(row, corrections) for row in self.rows(split)]
-        if split == "train":
-            self._check_ids(corrections)
+        """Every row in a split's files that belongs to a class, corrected, with its target."""
         reader, examples, problems = Targets(self.task, self.label_columns, self.classes()), list[Example](), {}
-        for row in rows:
-            if row.labels not in problems:
+        for row in self._corrected(split):
+            if row.labels not in problems and not self._has_no_class(row, reader.classes):
                 try:
                     examples.append((row, reader.read(row.labels, row.takes_ids)))
                 except ExtendError as error:
@@ -167,7 +169,27 @@ class FileData(LightningDataModule):
                     if len(problems) == 10:
                         break
         refuse(list(problems.values()))
+        if not examples and split != "val":
+            raise ExtendError(f"Every row of {split}= belongs to no class. Add labelled rows, or correct label_map=.")
         return examples
+
+    def classless(self, split: str) -> list[Example]:
+        """A split's rows whose label ``label_map`` sends to old traffic."""
+        if not self.sources[split] or None not in self.label_map.values():
+            return []
+        classes = self.classes()
+        return [(row, None) for row in self._corrected(split) if self._has_no_class(row, classes)]
+
+    def _has_no_class(self, row: Row, classes: Classes) -> bool:
+        adds_output = hasattr(self.module, "output_names")
+        return self.task == "multiclass" and not adds_output and classes.is_none(row.labels[0])
+
+    def _corrected(self, split: str) -> list[Row]:
+        corrections = read_corrections([path for path, _ in self.sources["corrections"]], TableReader())
+        rows = [corrected(row, corrections) for row in self.rows(split)]
+        if split == "train":
+            self._check_ids(corrections)
+        return rows
 
     @property
     def task(self) -> str:
@@ -223,7 +245,13 @@ class FileData(LightningDataModule):
         return self.loader(self.examples("predict"))
 
     def old_traffic_dataloader(self) -> DataLoader[Any] | None:
-        return self.loader(self.ordered(self.examples("old_traffic"))) if self.sources["old_traffic"] else None
+        """Old traffic, and the rows of train that belong to no class."""
+        examples = (self.examples("old_traffic") if self.sources["old_traffic"] else []) + self.classless("train")
+        return self.loader(self.ordered(examples)) if examples else None
+
+    def held_out_traffic_dataloader(self, split: str) -> DataLoader[Any] | None:
+        """The rows of val or test that belong to no class."""
+        return self.loader(self.ordered(examples)) if (examples := self.classless(split)) else None
 
 
 def _sources(sources: Any) -> list[tuple[Path, str | None]]:

@@ -20,10 +20,10 @@ class Classes:
         names: The class names, in the order of the scores.
         numbered: The first so many classes may also be given by id. New classes may not: a file that numbers its own
             classes, or counts from 1, would then be read as something else without a sign.
-        label_map: Labels to read as another name, or as an id.
+        label_map: Labels to read as another name, as an id, or with None as belonging to no class.
     """
 
-    def __init__(self, names: Sequence[str], numbered: int, label_map: Mapping[str, str | int]) -> None:
+    def __init__(self, names: Sequence[str], numbered: int, label_map: Mapping[str, str | int | None]) -> None:
         self.names = list(names)
         # Where a name is itself a number, an id could be taken for it.
         self.numbered = 0 if any(name.isdecimal() and int(name) != i for i, name in enumerate(names)) else numbered
@@ -35,8 +35,17 @@ class Classes:
             for synonym in {plain(part) for part in name.split(",")}:
                 self.synonyms[synonym].append(index)
 
+    def is_none(self, label: str) -> bool:
+        """Whether rows with this label belong to no class."""
+        return self.label_map.get(plain(label), label) is None
+
     def find(self, label: str, ids: bool = True) -> int:
         meant = self.label_map.get(plain(label), label)
+        if meant is None:
+            raise ExtendError(
+                f"label_map sends {label!r} to old traffic, which only a multiclass AddClasses has. "
+                "Give it a class, or delete those rows."
+            )
         if isinstance(meant, int):
             if not 0 <= meant < len(self.names):
                 raise ExtendError(f"label_map gives {label!r} the id {meant}; use 0 to {len(self.names) - 1}.")
@@ -57,7 +66,8 @@ class Classes:
                 return index
         raise ExtendError(
             f"{meant!r} is not a class; the nearest are {nearest(meant, self.names)}. Correct it, translate it with "
-            "label_map=, or name it among the model's new classes or outputs."
+            f"label_map=, or name it among the model's new classes or outputs. If such rows belong to no class, set "
+            f"label_map={{{label!r}: None}}, which is null in YAML."
         )
 
     def _by_id(self, index: int, count: int) -> int:

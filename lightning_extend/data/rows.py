@@ -25,6 +25,14 @@ class Row(NamedTuple):
     takes_ids: bool = True
 
     @property
+    def content_key(self) -> int:
+        """A hash of the text, or of the image's file."""
+        content = (
+            self.content.encode(errors="replace") if self.root is None else (self.root / self.content).read_bytes()
+        )
+        return xxh3_64_intdigest(content)
+
+    @property
     def checksum(self) -> str:
         # The letter keeps a spreadsheet from reading it as a number.
         return f"x{xxh3_64_intdigest(self.content.encode(errors='replace')) % 2**32:08x}"

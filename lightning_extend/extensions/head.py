@@ -17,6 +17,22 @@ def channels(shape: tuple[int, ...]) -> int:
     return shape[0] if len(shape) == 3 else shape[-1]
 
 
+def last_taps(site: Site) -> list[str]:
+    """The taps that give the classifier's input for each score that the base returns."""
+    if site.picked and not site.survey.problem(""):
+        return [site.features, site.picked, ""]
+    return [site.features]
+
+
+def per_score(features: list[Tensor], mask: Tensor | None, dense: bool) -> Tensor:
+    """One vector for each example, or with ``dense`` for each token or pixel."""
+    if len(features) == 3:  # the token whose scores the base returned
+        tokens, scores, returned = features
+        place = (scores - returned[:, None]).abs().sum(2).argmin(1)
+        return tokens.take_along_dim(place[:, None, None], 1)[:, 0]
+    return features[0] if dense else pool(features[0], mask)
+
+
 class Head(Extension):
     """Reads one tap, averaged over its positions. A linear head is convex, so it is solved, not trained.
 
@@ -37,9 +53,7 @@ class Head(Extension):
 
     def choose_taps(self, site: Site) -> list[str]:
         self.plan["dense"] = site.dense
-        if self.tap is None and site.picked and not site.survey.problem(""):
-            return [site.features, site.picked, ""]
-        return [site.features if self.tap is None else self.tap]
+        return last_taps(site) if self.tap is None else [self.tap]
 
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
         widths = [channels(shapes[0]), *self.hidden]
@@ -52,22 +66,23 @@ class Head(Extension):
         nn.init.zeros_(self.out.bias)
 
     def prepare(self, features: list[Tensor], mask: Tensor | None) -> list[Tensor]:
-        if len(features) == 3:  # the token whose scores the base returned
-            tokens, scores, returned = features
-            place = (scores - returned[:, None]).abs().sum(2).argmin(1)
-            return [tokens.take_along_dim(place[:, None, None], 1)[:, 0]]
-        return features if self.plan["dense"] else [pool(features[0], mask)]
+        return [per_score(features, mask, self.plan["dense"])]
+
+    def softened(self, features: Tensor) -> Tensor:
+        """The features that the rows read. With a ``knee`` in the plan, values beyond it grow only as a logarithm."""
+        knee = self.plan.get("knee")
+        return features if knee is None else (features / knee).asinh() * knee
 
     def adapt(self, features: list[Tensor], mask: Tensor | None) -> None:
         # One scale for all features: a unit that is quiet in the sample would explode under a scale of its own.
-        rows = real_rows(features[0], mask).float()
+        rows = self.softened(real_rows(features[0], mask).float())
         self.mean.copy_(rows.mean(0))
         spread = (rows - self.mean).square().mean().sqrt()
         self.scale.fill_(float(spread) or 1.0)
 
     def forward(self, features: list[Tensor], mask: Tensor | None) -> Tensor:
         axis = class_axis(features[0])
-        standard = (features[0].movedim(axis, -1) - self.mean) / self.scale
+        standard = (self.softened(features[0]).movedim(axis, -1) - self.mean) / self.scale
         return self.out(self.body(standard)).movedim(-1, axis)
 
     @torch.no_grad()

@@ -25,7 +25,7 @@ class Prototypes(Extension):
     """Scores each new class by the distance to its examples: their mean, and the directions in which they vary.
 
     The first call fixes the metric and the calibration, and later ones reuse both. So no score ever moves, and a
-    later class needs only its own examples. On a classifier the first call also needs examples of the old classes.
+    later class needs only its own examples. On a classifier, old examples in the first call sharpen the borders.
 
     Args:
         tap: The layer to read, averaged over its positions. By default the classifier's input, or an encoder's output.
@@ -90,13 +90,21 @@ class Prototypes(Extension):
         labels, x = table[:, 0].long(), table[:, 1:-2]
         if missing := sorted(set(range(first, first + len(self.new.means))) - set(labels.tolist())):
             raise ExtendError(f"No example has the label {listing(missing)}. Each class needs at least one.")
-        peers = [e for e in earlier if isinstance(e, Prototypes) and e.plan["tap"] == self.plan["tap"]]
+        peers = self._peers(earlier)
         with full_precision(x):
             if peers:
                 self._inherit(peers[-1])
             else:
                 self._calibrate(x, labels, first, tapped=table[:, -2], level=table[:, -1])
             self.new.fit(x @ self.whitening, labels - first)
+
+    def known_classes(self, earlier: Sequence[Extension]) -> list[int]:
+        """The ids of the base's classes whose prototypes it would take over from these earlier additions."""
+        peers = self._peers(earlier)
+        return (peers[-1].old.offsets < ABSENT).nonzero()[:, 0].tolist() if peers else []
+
+    def _peers(self, earlier: Sequence[Extension]) -> list["Prototypes"]:
+        return [other for other in earlier if isinstance(other, Prototypes) and other.plan["tap"] == self.plan["tap"]]
 
     def forget(self, column: int) -> None:
         """Erases a class's mean and directions."""
@@ -114,11 +122,6 @@ class Prototypes(Extension):
             raise ExtendError(
                 "This encoder's earlier classes are no Prototypes on this tap. Add these as you did those."
             )
-        if first and not (labels < min(first, count)).any():
-            raise ExtendError(
-                "The first Prototypes on a classifier is calibrated against the old classes, and there is no example "
-                "of them. Add some to the training data, or give unlabelled ones as old_traffic=."
-            )
         self.whitening.copy_(whitener(x, labels))
         z = x @ self.whitening
         old_labels = labels.where(labels < first, -1)
@@ -130,16 +133,17 @@ class Prototypes(Extension):
         judged = (columns >= 0) & (own < ABSENT)
         temperature = _temperature(distances[judged], columns[judged], 1 / math.sqrt(z.shape[1]))
         self.temperature.fill_(temperature)
-        if not first:
-            self.link.copy_(torch.tensor([0, 0, temperature * z.shape[1]]))  # a typical member scores about zero
+        # Scores that are log-probabilities, for one, do not follow the tapped logits.
+        slope = 1.0 if (level - tapped).std(correction=0) <= level.std(correction=0) else 0.0
+        if not (labels < min(first, count)).any():
+            # With no old prototype to measure against, a typical member scores about as the old classes do.
+            self.link.copy_(torch.tensor([0, slope if first else 0, temperature * z.shape[1]]))
             return
         # The prototypes give the odds of new against old, and the old logits share out the rest as they did.
         rival, ours = (-temperature * old).logsumexp(1), (-temperature * new).logsumexp(1)
         usable = (judged | (labels < first)) & (old.amin(1) < ABSENT) & (new.amin(1) < ABSENT)
         terms = torch.stack([rival, tapped], 1)[usable]
         correction = _correction(terms, (ours - rival)[usable], labels[usable], first)
-        # Scores that are log-probabilities, for one, do not follow the tapped logits.
-        slope = 1.0 if (level - tapped).std(correction=0) <= level.std(correction=0) else 0.0
         self.link.copy_(correction + x.new_tensor([-1, slope, float((level - slope * tapped).mean())]))
 
 

@@ -7,6 +7,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ..batches import Inputs
+
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """The tensor's values as a flat uint8 array; a view where possible."""
@@ -21,6 +23,22 @@ def digest(tensors: Iterable[Tensor]) -> str:
         state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         state.update(raw_bytes(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).data)
     return state.hexdigest()
+
+
+def example_keys(inputs: Inputs) -> Tensor:
+    """A number for each example's content, whatever its batch and its padding."""
+    size, mask = inputs.size, inputs.mask
+    real = None if mask is None or mask.ndim != 2 else (mask != 0).cpu().numpy()
+    states = [xxhash.xxh3_64() for _ in range(size)]
+    columns = inputs.args, [inputs.kwargs[name] for name in sorted(inputs.kwargs)]
+    for tensor in Inputs(columns, {}).tensors:
+        if tensor.shape[:1] != (size,) or not tensor.numel():
+            continue
+        padded = real is not None and tensor.shape[:2] == real.shape
+        rows = raw_bytes(tensor).reshape(*tensor.shape[: 2 if padded else 1], -1)
+        for index, state in enumerate(states):
+            state.update((rows[index][real[index]] if padded else rows[index]).data)  # type: ignore[index]
+    return torch.tensor([state.intdigest() >> 1 for state in states])
 
 
 def fingerprint(state: Mapping[str, object]) -> str:

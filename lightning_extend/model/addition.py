@@ -4,7 +4,7 @@ import importlib
 import json
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from ..batches import Inputs
 from ..errors import ExtendError
 from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension
+from ..extensions.head import Head, per_score
 from ..graph.classifier import class_axis
 from ..graph.survey import canonical
+from .containment import Containment, contained
 from .losses import Task
 
 
@@ -39,6 +41,13 @@ class Layout:
     extension: dict[str, Any]
     removed: list[str] = field(default_factory=list)
     replay: list[str] = field(default_factory=list)  # the class of each stored feature row
+    classifier_input: dict[str, Any] | None = None  # its taps, flipped, dense and width, if classes compete
+    containment: dict[str, Any] | None = None  # the arguments of the Containment, once it is fitted
+
+    def described(self) -> dict[str, Any]:
+        """As it is saved. Without containment it has only the keys of format 1."""
+        unused = () if self.containment else ("classifier_input", "containment")
+        return {key: value for key, value in asdict(self).items() if key not in unused}
 
 
 class Calibration(nn.Module):
@@ -79,6 +88,37 @@ class Addition(nn.Module):
         # A half-precision base still gets an extension that can be trained.
         for part in (self.extension.learned(), self.calibration):
             part.to(like.device, torch.promote_types(like.dtype, torch.float32))
+        self.containment: Containment | None
+        self.set_containment(layout.containment)
+
+    def set_containment(self, arguments: dict[str, Any] | None) -> None:
+        """Gives it a blank containment of that shape, or none."""
+        self.layout.containment = arguments
+        self.containment = None if arguments is None else Containment(**arguments).to(self.calibration.scale)
+
+    @property
+    def has_regions(self) -> bool:
+        return self.containment is not None and self.containment.regions is not None and self.containment.active
+
+    @property
+    def classifier_taps(self) -> list[str]:
+        return self.layout.classifier_input["taps"] if self.layout.classifier_input else []
+
+    @property
+    def taps(self) -> list[str]:
+        """All that a forward pass must record for it."""
+        return self.layout.taps + self.classifier_taps if self.has_regions else self.layout.taps
+
+    @property
+    def reads_classifier_input(self) -> bool:
+        """Whether the extension's prepared features are the classifier's input."""
+        return type(self.extension) is Head and self.layout.taps == self.classifier_taps
+
+    @property
+    def withheld(self) -> Tensor:
+        """What is taken off the fitted logits: the budget's shift, and what containment lowers."""
+        shift = self.calibration.shift
+        return shift if self.containment is None else shift + self.containment.lowered
 
     @property
     def class_names(self) -> list[str]:
@@ -89,9 +129,17 @@ class Addition(nn.Module):
         features = [found[tap] for tap in self.layout.taps]
         if isinstance(self.extension, Adapted):
             return features
+        return list(self.extension.prepare(self._canonical(features, self.layout.flipped), mask))
+
+    def classifier_input(self, found: Mapping[str, Tensor], mask: Tensor | None) -> Tensor:
+        """What the base's final layer read for each of its scores, from the recorded taps."""
+        site = self.layout.classifier_input
+        assert site is not None
+        return per_score(self._canonical([found[tap] for tap in site["taps"]], site["flipped"]), mask, site["dense"])
+
+    def _canonical(self, features: list[Tensor], flipped: list[bool]) -> list[Tensor]:
         dtype = self.calibration.scale.dtype
-        features = [canonical(x, flip).to(dtype) for x, flip in zip(features, self.layout.flipped, strict=True)]
-        return list(self.extension.prepare(features, mask))
+        return [canonical(x, flip).to(dtype) for x, flip in zip(features, flipped, strict=True)]
 
     def read(self, features: list[Tensor], inputs: Inputs) -> list[Tensor]:
         """What the extension's ``forward`` takes."""
@@ -105,10 +153,23 @@ class Addition(nn.Module):
     def score(self, read: list[Tensor], mask: Tensor | None) -> Tensor:
         scores = self.extension(read, mask)
         axis, calibration = class_axis(scores), self.calibration
-        scores = scores.movedim(axis, -1) * calibration.scale + (calibration.offset - calibration.shift)
-        if self.layout.removed:
-            scores = scores[..., [i for i, name in enumerate(self.layout.classes or ()) if name in self.class_names]]
-        return scores.movedim(-1, axis)
+        scores = scores.movedim(axis, -1) * calibration.scale + (calibration.offset - self.withheld)
+        return self._without_removed(scores.movedim(-1, axis))
+
+    def contain(self, new: Tensor, base: Tensor, classifier_input: Tensor, classifier: nn.Module) -> Tensor:
+        """The extension's scores, held below the ``base``'s best outside their classes' regions."""
+        assert self.containment is not None
+        membership = self._without_removed(self.containment.membership(classifier_input, classifier))
+        # The budget comes last, so that it lowers every score by the same amount.
+        shift = self.calibration.shift
+        return contained(new + shift, membership, base, several=self.layout.outputs > 1) - shift
+
+    def _without_removed(self, scores: Tensor) -> Tensor:
+        if not self.layout.removed:
+            return scores
+        axis, names = class_axis(scores), self.layout.classes or ()
+        kept = [index for index, name in enumerate(names) if name not in self.layout.removed]
+        return scores.movedim(axis, -1)[..., kept].movedim(-1, axis)
 
 
 def describe(extension: Extension) -> dict[str, Any]:

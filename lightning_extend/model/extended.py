@@ -66,7 +66,7 @@ class ExtendedModel(nn.Module):
 
     def with_addition(self, addition: Addition) -> "ExtendedModel":
         """A model that shares this one's base and additions, and has one more."""
-        self.taps.add(self.base, addition.layout.taps)
+        self.taps.add(self.base, addition.layout.taps + addition.classifier_taps)
         model = copy.copy(self)
         model._modules = {"base": self.base, "additions": nn.ModuleList([*self.additions, addition.eval()]).eval()}
         return model
@@ -77,15 +77,16 @@ class ExtendedModel(nn.Module):
         for addition in model.additions:
             if name in addition.class_names:
                 addition.layout.removed.append(name)
-                if hasattr(addition.extension, "forget"):
-                    addition.extension.forget(addition.layout.classes.index(name))
+                for part in (addition.extension, addition.containment):
+                    if hasattr(part, "forget"):
+                        part.forget(addition.layout.classes.index(name))
                 return model
         added = [known for addition in self.additions for known in addition.class_names]
         raise ExtendError(f"{name!r} is not an added class. Those are {listing(added) or 'none'}.")
 
     def record(self, inputs: Inputs, more: tuple[str, ...] = ()) -> tuple[Any, dict[str, Tensor]]:
         """One pass of the base: its output, and every addition's taps."""
-        taps = [tap for addition in self.additions for tap in addition.layout.taps]
+        taps = [tap for addition in self.additions for tap in addition.taps]
         if any(isinstance(addition.extension, Adapted) for addition in self.additions):
             inputs = inputs.map(torch.clone)  # the base may edit them, and an adapted path reads them next
         return self.taps.record(self.base, inputs, [*taps, *more])
@@ -100,12 +101,27 @@ class ExtendedModel(nn.Module):
             new = addition(addition.prepare(found, inputs.mask), inputs)
             if addition.layout.classes is None:
                 named[addition.layout.name] = new
+            elif index == first and self.base_names == []:
+                output = new
             else:
-                output = new if index == first and self.base_names == [] else join(self.io.get_scores(output), new)
+                old = self.io.get_scores(output)
+                if addition.has_regions:
+                    new = self.contain(addition, new, old, addition.classifier_input(found, inputs.mask))
+                output = join(old, new)
         if torch.compiler.is_exporting():  # a program must load without this package, or the base's
             output = dict(output) if isinstance(output, Mapping) else output
             return {"old": output, **named} if named else output
         return Outputs(old=output, **named) if named else output
+
+    @property
+    def final_layer(self) -> Any:
+        assert self.classifier is not None
+        return self.base.get_submodule(self.classifier.name)
+
+    def contain(self, addition: Addition, new: Tensor, old: Tensor, classifier_input: Tensor) -> Tensor:
+        """Only the base's own scores count, so that an earlier addition can be removed without moving this one."""
+        base = old.narrow(class_axis(old), 0, len(self.base_names or ()))
+        return addition.contain(new, base, classifier_input, self.final_layer)
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """A call's arguments for the base. A whole mapping batch may stand for them."""

@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from ..batches import Inputs, ModelIO, bind
 from ..errors import ExtendError, listing
 from ..extensions.head import Head
-from ..graph.classifier import class_axis, find_classifier, is_linear
+from ..graph.classifier import Classifier, class_axis, find_classifier, is_linear
 from ..graph.modes import evaluating, private_copy
 from ..graph.survey import Survey
 from ..graph.taps import INPUT
+from .addition import Addition
 from .extended import ExtendedModel
 from .names import class_names_of
 
@@ -65,18 +66,24 @@ def widen(model: nn.Module, n: int, example: Any = None, io: ModelIO | None = No
     return wide
 
 
+def is_plain_rows(addition: Addition, classifier: Classifier) -> bool:
+    """Whether the extension is a linear Head on the classifier's input."""
+    head = addition.extension
+    return type(head) is Head and not head.hidden and addition.layout.taps == [classifier.name + INPUT]
+
+
 def merge(model: ExtendedModel) -> nn.Module:
     """The base's own class, with the added classes as rows of its final layer."""
     classifier = model.classifier
     for addition in model.additions:
-        head, layout = addition.extension, addition.layout
+        layout = addition.layout
         if layout.classes is None:
             reason = f"the base's class has no place for the output {layout.name!r}"
         elif classifier is None or classifier.route not in ("direct", "resized"):
             reason = "the base's scores are not the plain output of its final layer"
         elif model.base.get_submodule(classifier.name).bias is None and class_names_of(model.base) is not None:
             reason = "the library builds this final layer with no bias, and the new rows need one"
-        elif type(head) is not Head or head.hidden or layout.taps != [classifier.name + INPUT]:
+        elif not is_plain_rows(addition, classifier):
             reason = f"{layout.name!r} is not a linear Head on the classifier's input"
         else:
             continue
@@ -85,17 +92,31 @@ def merge(model: ExtendedModel) -> nn.Module:
     copied: Any = private_copy(model)
     copied.taps.remove(copied.base)
     for addition in copied.additions:
-        (weight, bias), calibration = addition.extension.rows(), addition.calibration
+        weight, bias = _linear_rows(addition)
         kept = [addition.layout.classes.index(name) for name in addition.class_names]
-        weight, bias = weight * calibration.scale[:, None], bias * calibration.scale
-        bias = bias + calibration.offset - calibration.shift
         _append_rows(copied.base.get_submodule(classifier.name), weight[kept], bias[kept])
     _relabel(copied.base, len(copied.class_names), copied.class_names)
     return copied.base
 
 
+def _linear_rows(addition: Any) -> tuple[Tensor, Tensor]:
+    if addition.has_regions:
+        return addition.containment.rows()
+    (weight, bias), calibration = addition.extension.rows(), addition.calibration
+    return weight * calibration.scale[:, None], bias * calibration.scale + calibration.offset - addition.withheld
+
+
+def merge_recall(model: ExtendedModel) -> dict[str, tuple[float, float]]:
+    """For each contained addition, the share of its training examples that it finds, and that its merged rows do."""
+    contained = (addition for addition in model.additions if addition.has_regions)
+    return {addition.layout.name: tuple(addition.containment.recall.tolist()) for addition in contained}
+
+
 def merge_rounding(model: ExtendedModel, merged: nn.Module, inputs: Inputs | None) -> tuple[float, float]:
-    """The largest change that merging makes to an old and to an added score. Without inputs, on random features."""
+    """The largest change that rounding makes to an old and to an added score. Without inputs, on random features.
+
+    A contained class is left out, as its merged row is another function.
+    """
     assert model.classifier is not None
     name, old = model.classifier.name, model.classifier.classes
     with evaluating(model):
@@ -110,7 +131,9 @@ def merge_rounding(model: ExtendedModel, merged: nn.Module, inputs: Inputs | Non
                 before, after = before.flatten(1), after.flatten(1)
             before = model.assemble(before, {name + INPUT: features}, Inputs((features,), {}))
     change = (after.double() - before.double()).abs().movedim(class_axis(before), 0)
-    return float(change[:old].max()), float(change[old:].max()) if len(change) > old else 0.0
+    plain = [not addition.has_regions for addition in model.additions for _ in addition.class_names]
+    added = change[old:][torch.tensor(plain, dtype=torch.bool)]
+    return float(change[:old].max()), float(added.max()) if len(added) else 0.0
 
 
 @torch.no_grad()

@@ -20,11 +20,13 @@ class Scores(NamedTuple):
     new: Tensor
     old: Tensor | None
     teacher: Tensor | None  # the old scores before training
+    classifier_input: Tensor | None = None  # if classes compete
 
 
 class Frozen(NamedTuple):
     features: list[Tensor]  # of the last addition, prepared
-    hidden: Tensor | None  # the classifier's input, if the classifier trains
+    classifier_input: Tensor | None  # a vector for each score, if classes compete
+    hidden: Tensor | None  # the classifier's input as the layer takes it, if the classifier trains
     old: Tensor | None
 
 
@@ -40,6 +42,10 @@ class Split:
         self.trainable = self.addition.layout.trainable
         self.old = old or self.trainable == "classifier"
         self.taps = [] if self.trainable == "all" else list(self.addition.layout.taps)
+        # Containment reads the classifier's input, which the default extension has prepared already.
+        self.competes = bool(self.addition.classifier_taps)
+        self.reads_more = self.competes and self.trainable != "all" and not self.addition.reads_classifier_input
+        self.taps += self.addition.classifier_taps if self.reads_more else []
         self.classifier = model.classifier.name if model.classifier and self.trainable == "classifier" else None
         self.taps += [] if self.classifier is None else [self.classifier + INPUT]
         original.taps.add(original.base, self.taps)
@@ -71,20 +77,27 @@ class Split:
                 tail.append(original.io.get_scores(original.assemble(output, found, inputs)))
         elif self.taps:
             found = original.taps.record(original.base, inputs, self.taps, stop=True)[1]
-        return tail if self.trainable == "all" else self.addition.prepare(found, inputs.mask) + tail
+        if self.trainable == "all":
+            return tail
+        more = [self.addition.classifier_input(found, inputs.mask)] if self.reads_more else []
+        return self.addition.prepare(found, inputs.mask) + more + tail
 
     def unpack(self, frozen: list[Tensor]) -> Frozen:
         features = list(frozen)
         old = features.pop() if self.old and features else None
         hidden = None if self.classifier is None else features.pop()
-        return Frozen(features, hidden, old)
+        if not (self.competes and features):
+            return Frozen(features, None, hidden, old)
+        classifier_input = features.pop() if self.reads_more else features[0]
+        return Frozen(features, classifier_input, hidden, old)
 
     def live(self, inputs: Inputs, frozen: list[Tensor], scored: bool = True) -> Scores:
         """The rest of the pass. ``scored`` is False for a base in whose output there are no scores."""
-        features, hidden, teacher = self.unpack(frozen)
+        features, classifier_input, hidden, teacher = self.unpack(frozen)
         model, old = self.model, teacher
         if self.trainable == "all":
-            output, found = model.record(inputs)
+            output, found = model.record(inputs, tuple(self.addition.classifier_taps))
+            classifier_input = self.addition.classifier_input(found, inputs.mask) if self.competes else None
             features = self.addition.prepare(found, inputs.mask)
             old = model.io.get_scores(model.assemble(output, found, inputs, slice(-1))) if scored else None
         elif self.classifier is not None and teacher is not None:
@@ -93,7 +106,8 @@ class Split:
             rows = rows.flatten(1) if teacher.ndim == 2 else rows
             old = torch.cat([rows, teacher.tensor_split([rows.shape[axis]], axis)[1]], axis)
         packed = _packed(inputs, features)
-        return Scores(self.addition.score(self.adapted(packed, packed), inputs.mask), old, teacher)
+        new = self.addition.score(self.adapted(packed, packed), inputs.mask)
+        return Scores(new, old, teacher, classifier_input)
 
 
 def _packed(inputs: Inputs, features: list[Tensor]) -> Inputs:

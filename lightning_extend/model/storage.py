@@ -15,14 +15,20 @@ from torch import Tensor
 
 from ..errors import ExtendError
 
-FORMAT = 1
+FORMAT = 2  # The newest. It adds optional keys to format 1, so one reader serves both.
 DESCRIPTION = "extension.json"
 
 
+def format_for(description: Mapping[str, Any]) -> int:
+    """Only a save with containment or a share needs format 2."""
+    contained = "containment" in (description.get("addition") or ())
+    return 2 if contained or "share" in description.get("options", ()) else 1
+
+
 def check_format(description: Mapping[str, Any]) -> None:
-    if description["format"] != FORMAT:
+    if description["format"] not in range(1, FORMAT + 1):
         raise ExtendError(
-            f"This was saved in format {description['format']!r}, and this release reads format {FORMAT}. "
+            f"This was saved in format {description['format']!r}, and this release reads formats 1 to {FORMAT}. "
             "Upgrade lightning-extend."
         )
 

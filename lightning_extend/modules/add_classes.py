@@ -1,18 +1,26 @@
 """More classes for a classifier."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..analysis.budget import Budget
-from ..batches import Inputs, ModelIO, bind
+from ..analysis.containment import ContainmentResult
+from ..analysis.traffic import KEY, TrafficTaken
+from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..extensions.extension import Extension, Site
-from ..extensions.head import Head
+from ..extensions.head import Head, last_taps
+from ..extensions.prototypes import Prototypes
 from ..graph.classifier import ReturnsProbabilities, class_axis, find_classifier
+from ..graph.digest import digest
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
 from ..graph.spool import MEMORY
@@ -24,14 +32,16 @@ from ..model.losses import MISSING, as_target, check_choice, check_labels
 from ..model.names import is_encoder
 from ..model.split import Scores, Trainable
 from ..reporting.log import publish
+from ..reporting.result import Result
 from ..reporting.terminal import show
 from .adder import Adder, Solver
-from .budgeting import hold_budget
 from .class_data import Tally, check_names, class_ids
 from .class_fit import solve_classes, solve_labels
 from .class_steps import ClassSteps
+from .containing import ContainmentFit
 from .feed import Batch, CacheMode
-from .loaders import val_loaders
+from .held_out import HeldOut
+from .loaders import precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable
 from .sample import Sample
 
@@ -42,13 +52,17 @@ NEVER = -1e4  # the score of a class that has seen no data
 class AddClasses(Adder):
     """Adds classes to a trained classifier. Old classes keep the ids 0..K-1, and new ones follow in the order given.
 
+    A new class takes only what looks like it, with all, some or none of the old data.
+
     Args:
         base: Any trained classifier, or the export of an earlier addition. It is copied, and never changed.
         new_classes: The names of the classes to add.
         class_names: The old classes' names; by default the base's own. An empty list marks a bare encoder.
-        old_traffic: Unlabelled inputs of the old classes, as a loader, a tensor or a mapping of tensors.
+        old_traffic: Unlabelled inputs of no new class, as a loader, a tensor or a mapping of tensors. Some are held
+            out, and the share of those that is taken is logged.
+        share: Each new class's expected share of the traffic. By default 1 / classes.
         max_cannibalisation: The share of old examples that may go to new classes. It holds on unseen data with 95%
-            confidence, and is calibrated on the validation data.
+            confidence, and is calibrated on the validation data and the held-out old traffic.
         may_take: Old classes that the new ones may empty.
         replay: How many feature vectors of each class to save, so that the next addition needs no examples of them.
             They derive from your data.
@@ -74,6 +88,7 @@ class AddClasses(Adder):
         *,
         class_names: list[str] | None = None,
         old_traffic: Any = None,
+        share: float | None = None,
         max_cannibalisation: float | None = None,
         may_take: Sequence[str | int] = (),
         replay: int = 0,
@@ -93,8 +108,8 @@ class AddClasses(Adder):
         super().__init__(base, extension, trainable, distill, solver, cache, memory, optimizer, lr_scheduler, io)
         if max_cannibalisation is not None and not 0 < max_cannibalisation < 1:
             raise ExtendError(f"max_cannibalisation={max_cannibalisation} is a share: give 0.01 for 1%.")
-        if task == "multilabel" and (max_cannibalisation or replay or old_traffic is not None):
-            raise ExtendError("Labels do not compete: drop max_cannibalisation=, replay= and old_traffic=.")
+        if task == "multilabel" and (max_cannibalisation or replay or old_traffic is not None or share is not None):
+            raise ExtendError("Labels do not compete: drop max_cannibalisation=, replay=, share= and old_traffic=.")
         added = [name for addition in self.original.additions for name in addition.class_names]
         if class_names is not None:
             names = [str(name) for name in class_names]
@@ -107,14 +122,24 @@ class AddClasses(Adder):
         check_names(self.original.class_names or added, new_classes)
         self.task, self.new_classes = task, list(new_classes)
         self.max_cannibalisation, self.may_take, self.replay = max_cannibalisation, may_take, replay
-        self.old_traffic = old_traffic
+        if share is not None and not 0 < share * len(new_classes) < 1:
+            raise ExtendError(f"share={share} is each new class's share of all inputs: give 0.005 for 0.5%.")
+        self.old_traffic, self.share = old_traffic, share
         self.budget: Budget | None = None
-        self._steps: ClassSteps | None = None
+        self.containment: ContainmentResult | None = None
+        self.traffic_taken: TrafficTaken | None = None
+        self._forget_run()
         if example is not None:
             self.build(example)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_steps": None}
+        return super().__getstate__() | dict.fromkeys(["_steps", "_containing", "_held_out", "_calibrated"])
+
+    def _forget_run(self) -> None:
+        self._steps: ClassSteps | None = None
+        self._containing: ContainmentFit | None = None
+        self._held_out: HeldOut | None = None
+        self._calibrated: str | None = None  # A hash of the weights that the held-out figures are of.
 
     @property
     def class_names(self) -> list[str] | None:  # type: ignore[override]
@@ -130,6 +155,20 @@ class AddClasses(Adder):
     def dense(self) -> bool:  # type: ignore[override]
         return bool(self.extension.plan.get("dense"))
 
+    @property
+    def competes(self) -> bool:
+        """Whether the new classes share a softmax with a classifier's, and so must be contained."""
+        return self.task == "multiclass" and self.classifier is not None and self.original.base_names != []
+
+    @property
+    def earlier_extensions(self) -> list[Extension]:
+        return [step.extension for step in self.original.additions if step.layout.classes]
+
+    @property
+    def held_out(self) -> HeldOut:
+        self._held_out = self._held_out or HeldOut(self)
+        return self._held_out
+
     # Structure.
 
     def heading(self) -> dict[str, Any]:
@@ -142,11 +181,15 @@ class AddClasses(Adder):
 
     def options(self) -> dict[str, Any]:
         may_take = [self.may_take] if isinstance(self.may_take, str) else list(self.may_take)
-        return super().options() | {
-            "max_cannibalisation": self.max_cannibalisation,
-            "may_take": may_take,
-            "replay": self.replay,
-        }
+        return (
+            super().options()
+            | {
+                "max_cannibalisation": self.max_cannibalisation,
+                "may_take": may_take,
+                "replay": self.replay,
+            }
+            | ({} if self.share is None else {"share": self.share})
+        )
 
     def find_site(self, survey: Survey) -> Site:
         original = self.original
@@ -174,6 +217,18 @@ class AddClasses(Adder):
 
     def default_extension(self, site: Site) -> Extension:
         return Head()
+
+    def classifier_input(self, site: Site) -> dict[str, Any] | None:
+        if not self.competes:
+            return None
+        taps = last_taps(site)
+        flipped = [site.survey.require(tap).flipped for tap in taps]
+        return {
+            "taps": taps,
+            "flipped": flipped,
+            "dense": site.dense,
+            "width": self.original.final_layer.weight.shape[1],
+        }
 
     def start(self, addition: Addition) -> None:
         addition.calibration.offset.fill_(NEVER)
@@ -207,7 +262,13 @@ class AddClasses(Adder):
         return self.labels(old.argmax(class_axis(old)), old, inputs)
 
     def joined(self, scores: Scores) -> Tensor:
-        return scores.new if scores.old is None or not self.num_old else join(scores.old, scores.new)
+        """As the model gives them. Without ``scores.classifier_input`` the regions are left out."""
+        new, old = scores.new, scores.old
+        if old is None or not self.num_old:
+            return new
+        if self.addition.has_regions and scores.classifier_input is not None:
+            new = self.model.contain(self.addition, new, old, scores.classifier_input)
+        return join(old, new)
 
     def judged(self, scores: Scores, target: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
         assert scores.old is not None
@@ -224,24 +285,23 @@ class AddClasses(Adder):
         return {"scores": self.joined(scores)}
 
     def tally(self) -> Tally:
-        names, old = self.class_names or [], self.num_old
-        # Prototypes answer for their own examples; learned rows must be shown what to leave alone.
-        needs_old = old > 0 and not hasattr(self.extension, "solve")
-        earlier = range(len(self.original.base_names or ()), old)
-        return Tally(names, old, class_ids(self.may_take, names[:old], "may_take"), earlier, needs_old)
+        names, old, known = self.class_names or [], self.num_old, []
+        if hasattr(self.extension, "solve"):  # its classes compete with earlier ones on their own examples
+            known = list(range(len(self.original.base_names or ()), old))
+        if isinstance(self.extension, Prototypes) and self.competes:
+            known += self.extension.known_classes(self.earlier_extensions)
+        return Tally(names, old, class_ids(self.may_take, names[:old], "may_take"), known, self.competes)
 
-    def traffic_loader(self) -> Any:
-        traffic, datamodule = self.old_traffic, self.trainer.datamodule  # type: ignore[attr-defined]
-        if traffic is None and hasattr(datamodule, "old_traffic_dataloader"):
-            traffic = datamodule.old_traffic_dataloader()
-        if not isinstance(traffic, Tensor | Mapping):
-            return traffic
-        inputs = bind(self, traffic)
-        return [inputs.rows(slice(start, start + 64)) for start in range(0, inputs.size, 64)]
+    def check_data(self, tally: Tally) -> None:
+        tally.check(self.trainer)
+        if self.trainable != "extension" and self.num_old and not tally.has_old_rows:
+            raise ExtendError(
+                f"trainable={self.trainable!r} moves the old weights, and the training data has no example of any old "
+                "class to hold them. Add some, labelled or as old_traffic=, or use trainable='extension'."
+            )
 
-    def scan_traffic(self) -> Iterator[Batch]:
-        loader = self.traffic_loader()
-        return iter(()) if loader is None else self.feed.scan(loader, "Reading old traffic")
+    def traffic_to_fit(self) -> Iterator[Batch]:
+        return self.held_out.noting(self.held_out.traffic.to_fit())
 
     # Fitting.
 
@@ -260,44 +320,110 @@ class AddClasses(Adder):
 
     def solve(self, batches: Iterator[Batch]) -> None:
         self.addition.calibration.reset()
-        (solve_classes if self.task == "multiclass" else solve_labels)(self, batches)
+        if self.task == "multiclass":
+            self._containing = solve_classes(self, self.held_out.noting(batches))
+        else:
+            solve_labels(self, batches)
 
     def study(self, batches: Iterator[Batch], sample: Sample) -> None:
-        self._steps = ClassSteps(self, batches, sample)
+        # A checkpoint's containment stays until the next step, as it would have in an unbroken run.
+        resumed = self.addition.containment if self._resumed else None
+        kept = resumed and (self.addition.layout.containment, copy.deepcopy(resumed.state_dict()))
+        self._steps = ClassSteps(self, self.held_out.noting(batches), sample)
+        self._containing = self._steps.containing
+        if kept:
+            self.set_containment(kept[0])
+            self.learned["containment"].load_state_dict(kept[1])
 
     def objective(self, scores: Scores, target: Tensor, inputs: Inputs) -> Tensor:
         assert self._steps is not None
         return self._steps.loss(scores, target, inputs)
 
+    def setup(self, stage: str) -> None:
+        self._forget_run()
+        super().setup(stage)
+
     def meet_data(self) -> None:
-        if self.max_cannibalisation and not val_loaders(self.trainer):
-            raise ExtendError("max_cannibalisation= is calibrated on held-out data. Give fit a validation loader.")
+        layout = self.addition.layout
+        if self.competes and layout.classifier_input is None:  # It was loaded, and had no containment.
+            layout.classifier_input = self.classifier_input(self.find_site(Survey(self.original.base, self.example)))
+            self.model.taps.add(self.model.base, self.addition.classifier_taps)
+            self._feed = None
+        if self.share is not None and not self.competes:
+            raise ExtendError("share= weighs new classes against a classifier's, and the base has none. Drop it.")
+        if self.max_cannibalisation:
+            self.held_out.require_rows()
         plain = self.classifier is not None and self.classifier.route == "direct" and not self.dense
         if self.replay and not (plain and self.solves):
             raise ExtendError("replay= stores the features of a solved fit on a plain classifier. Drop it here.")
+        solved_before = self._resumed and self.solved
         super().meet_data()
-        self._hold_budget()  # now too, so that too few validation rows stop the run before it trains
+        if solved_before and (self.max_cannibalisation or self.held_out.has_traffic):
+            batches = self.feed.scan(train_loader(self.trainer), "Reading the data", **self.feed.training_options())
+            deque(chain(self.held_out.noting(batches), self.traffic_to_fit()), maxlen=0)
+        self._calibrate()  # now too, so that too few held-out rows stop the run before it trains
+        if self.addition.containment is not None:  # It was made in eval mode, of which Lightning would warn.
+            self.addition.containment.train(self.training)
+
+    def on_train_epoch_start(self) -> None:
+        super().on_train_epoch_start()
+        if self._steps is not None:
+            self._steps.start_epoch()
 
     def on_validation_epoch_start(self) -> None:
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and not self.solved:
-            self._hold_budget()
+        if self.trainer.state.fn != "fit":
+            self._measure_traffic("test" if self.trainer.testing else "val")
+        elif not self.trainer.sanity_checking:
+            self._calibrate()
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        if self.traffic_taken is not None:
+            self.log_dict({KEY: self.traffic_taken.rate}, sync_dist=True, rank_zero_only=True)
+
+    on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
     def settle(self) -> bool:
-        if not self.solved:
-            self._hold_budget()
+        self._calibrate()
         return False
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        if self.budget is not None:
-            publish(self.budget, self.trainer, self)
+        for result in self._findings():
+            publish(result, self.trainer, self)
 
     def on_fit_end(self) -> None:
-        self._steps = None
-        if self.budget is not None:
-            show(self.budget)
+        for warning in self.containment.warnings() if self.containment else ():
+            rank_zero_warn(warning)
+        for result in self._findings():
+            show(result)
 
-    def _hold_budget(self) -> None:
-        if self.max_cannibalisation:
-            earlier, self.budget = self.budget, hold_budget(self, self.max_cannibalisation)
-            self.results = [result for result in self.results if result is not earlier] + [self.budget]
+    def teardown(self, stage: str) -> None:
+        self._forget_run()
+        super().teardown(stage)
+
+    def _measure_traffic(self, split: str) -> None:
+        measurable = self.built and self.task == "multiclass" and self.num_old > 0
+        self.traffic_taken = self.held_out.traffic_taken(split) if measurable else None
+
+    def _calibrate(self) -> None:
+        """Brings the containment, the budget and the held-out figures up to the weights as they now are."""
+        if self._calibrated == digest(self.parameters()):
+            return
+        with evaluating(self), precision(self.trainer):
+            if self._steps is not None:
+                self._steps.update_containment()
+            if self.max_cannibalisation:
+                self.budget, self.traffic_taken = self.held_out.hold_budget(self.max_cannibalisation)
+            else:
+                self._measure_traffic("val")
+            if self._containing is not None:
+                self._containing.measure_recall()
+                self.containment = self._containing.result(self.traffic_taken)
+        self._calibrated = digest(self.parameters())
+        self.results = [result for result in self.results if not isinstance(result, Budget | ContainmentResult)]
+        self.results += self._findings()
+
+    def _findings(self) -> list[Result]:
+        found = [self.budget, self.containment if self.containment and self.containment.matters else None]
+        return [result for result in found if result is not None]

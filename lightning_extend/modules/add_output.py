@@ -167,11 +167,13 @@ class AddOutput(Adder):
 
     def solve(self, batches: Iterator[Batch]) -> None:
         data, extension, calibration = Extracted(self.feed, self.memory), self.extension, self.addition.calibration
-        for batch in batches:
+        # An extension that solves by itself knows no folds, so several views of one example would mislead it.
+        views = data.views(batches, self.outputs if self.task == "multiclass" else 2)
+        for batch, keys in views if isinstance(extension, Head) else ((batch, data.keys(batch)) for batch in batches):
             target = self._target(self.io.get_target(batch.raw))
             kept = (target != MISSING if self.task == "multiclass" else ~target.isnan().all(1)).cpu()
             x = data.frozen(batch).features[0][kept]
-            data.append(x=x, y=target[kept], old=x[:, :0], keys=data.keys(batch)[kept])
+            data.append(x=x, y=target[kept], old=x[:, :0], keys=keys[kept])
         rows = data.columns()
         self._calibrate(torch.cat(gather(rows["y"].clone(), self.trainer)), True)
         if not isinstance(extension, Head):

@@ -21,7 +21,7 @@ from ..model.addition import Addition, Layout, describe
 from ..model.extended import ExtendedModel
 from ..model.losses import Task, check_choice
 from ..model.names import class_names_of
-from ..model.native import merge, merge_rounding
+from ..model.native import merge, merge_recall, merge_rounding
 from ..model.split import Trainable
 from .extender import Extender
 from .loaders import Pass, train_loader
@@ -79,6 +79,10 @@ class Attached(Extender):
 
     def default_extension(self, site: Site) -> Extension:
         raise NotImplementedError
+
+    def classifier_input(self, site: Site) -> dict[str, Any] | None:
+        """The layout's ``classifier_input``, for an addition whose classes compete with the base's."""
+        return None
 
     def start(self, addition: Addition) -> None:
         """Gives a newly built addition its first values."""
@@ -157,6 +161,7 @@ class Attached(Extender):
         except ExtendError:  # an output can be added to any model; only distillation and the monitors need scores
             self.scored = False
         sizes: dict[str, Any] = {"taps": taps, "flipped": flipped, "shapes": shapes, "extension": describe(extension)}
+        sizes["classifier_input"] = self.classifier_input(site)
         self.attach(Layout(task=self.task, trainable=self.trainable, base=self.fingerprint, **self.heading(), **sizes))
         self.start(self.addition)
 
@@ -190,6 +195,15 @@ class Attached(Extender):
             if any(held.count(id(p)) > 1 for p in parts["classifier"].parameters()):
                 raise ExtendError("The classifier's weights are tied to another layer's. Use trainable='all'.")
         self.learn(**parts)
+        self.set_containment(layout.containment)
+
+    def set_containment(self, arguments: dict[str, Any] | None) -> None:
+        """Gives the addition a blank containment of that shape, or none. It is saved with what was learned."""
+        self.addition.set_containment(arguments)
+        if self.addition.containment is not None:
+            self.learned["containment"] = self.addition.containment
+        elif "containment" in self.learned:
+            del self.learned["containment"]
 
     def prepare_model(self) -> None:
         if not self._fitting:
@@ -247,7 +261,7 @@ class Attached(Extender):
             "base_names": self.original.base_names,
             "takes_mapping": self.original.takes_mapping,
             "classifier": self.classifier and dataclasses.asdict(self.classifier),
-            "addition": dataclasses.asdict(self.addition.layout) if self.built else None,
+            "addition": self.addition.layout.described() if self.built else None,
             "state": {"fitted": self.fitted, "solved": self.solved, "scored": self.scored},
         }
 
@@ -264,8 +278,12 @@ class Attached(Extender):
                 )
         self.original.base_names, self.original.takes_mapping = description["base_names"], description["takes_mapping"]
         self.original.classifier = description["classifier"] and Classifier(**description["classifier"])
-        if not self.built or self.addition.layout != layout:
+        if self.built and layout.classifier_input is None:  # Only a contained addition saves it.
+            layout.classifier_input = self.addition.layout.classifier_input
+        if not self.built or dataclasses.replace(self.addition.layout, containment=layout.containment) != layout:
             self.attach(layout)
+        elif self.addition.layout.containment != layout.containment:
+            self.set_containment(layout.containment)
         self.fitted, self.solved, self.scored = (description["state"][key] for key in ("fitted", "solved", "scored"))
 
     def save(self, path: Any) -> None:
@@ -277,6 +295,7 @@ class Attached(Extender):
 
         With ``native``, added classes are merged into the base's own class. One wider matrix product rounds
         differently, so the change is measured on ``example``, printed, and kept in the model's ``rounding``.
+        Contained classes get linear rows of their own, and ``recall`` has what that cost, before and after.
         """
         _ = self.addition
         model: Any = super().export()
@@ -287,7 +306,13 @@ class Attached(Extender):
         device = device_of(model)
         old, new = merge_rounding(model, merged, inputs and inputs.map(lambda x: x.to(device)))
         merged.rounding = {"old": old, "new": new}
+        merged.recall = merge_recall(model)
         if self.global_rank == 0:
+            for name, (before, after) in merged.recall.items():
+                print(
+                    f"A linear layer cannot hold the regions of {name!r}, so it got stricter rows. "
+                    f"Their recall on the training examples is {after:.0%}, against {before:.0%} before merging."
+                )
             basis = "random features" if inputs is None else f"{inputs.size} examples"
             print(f"Merging's rounding moved old scores by up to {old:.2g} and new ones by {new:.2g}, on {basis}.")
         return merged

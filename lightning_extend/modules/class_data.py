@@ -1,5 +1,7 @@
 """Whether the data can add a class without emptying an old one, and how its rows are weighted."""
 
+import copy
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +11,11 @@ from torch import Tensor
 from ..errors import ExtendError, listing, nearest
 from ..model.losses import check_labels
 from ..model.names import spellings
+from .numbering import check_numbering
 from .ranks import gather
 
 SENT_SHARE = 1 / 3
+ENOUGH = 5  # Examples with which an old class defends itself, and a new one shows how far it reaches.
 
 
 def check_names(old: Sequence[str], new: Sequence[str]) -> None:
@@ -47,37 +51,79 @@ def check_labels_vary(target: Tensor, names: Sequence[str], trainer: Trainer) ->
 
 
 class Tally:
-    """Counts, by class, of labelled rows, of old traffic, and of where the base sends the new classes' examples.
+    """Counts, by class, of labelled rows, of old traffic, and of where the base sends the labelled rows.
 
-    ``earlier`` are the ids of classes added before. With ``needs_old`` each of them must have examples.
+    Args:
+        known: Old classes that the extension knows from an earlier addition, and so needs no examples of.
+        contained: Whether containment guards the old classes that the data lack. A bare encoder has none.
     """
 
-    def __init__(self, names: list[str], old: int, may_take: set[int], earlier: range, needs_old: bool) -> None:
-        self.names, self.old, self.may_take, self.earlier, self.needs_old = names, old, may_take, earlier, needs_old
-        self.labelled, self.traffic, self.confident = torch.zeros(3, len(names), dtype=torch.long)
-        self.sent = torch.zeros(len(names) - old, max(old, 1), dtype=torch.long)
+    COUNTS = ("labelled", "examples", "traffic", "confident", "followed", "sent", "votes")
 
-    def count(self, labels: Tensor) -> None:
-        self.labelled += labels.cpu().bincount(minlength=len(self.names))
+    def __init__(
+        self, names: list[str], old: int, may_take: set[int], known: Sequence[int] = (), contained: bool = True
+    ) -> None:
+        self.names, self.old, self.may_take, self.known, self.contained = names, old, may_take, list(known), contained
+        # An example has many labelled tokens or pixels, and ``viewed`` counts those of every view.
+        self.labelled, self.examples, self.viewed = torch.zeros(3, len(names), dtype=torch.long)
+        self.traffic, self.confident, self.followed = torch.zeros(3, len(names), dtype=torch.long)
+        self.sent = torch.zeros(len(names) - old, max(old, 1), dtype=torch.long)
+        self.votes: Counter[tuple[int, int]] = Counter()
+
+    def _by_class(self, labels: Tensor) -> Tensor:
+        return labels.cpu().bincount(minlength=len(self.names))
+
+    def count(self, labels: Tensor, examples: Tensor | None = None) -> None:
+        """``examples`` says which example each label is of, if one may have several."""
+        self.labelled += self._by_class(labels)
+        if examples is not None:
+            labels = (examples * len(self.names) + labels).unique() % len(self.names)
+        self.examples += self._by_class(labels)
+
+    def count_views(self, labels: Tensor) -> None:
+        self.viewed += self._by_class(labels)
 
     def follow(self, labels: Tensor, scores: Tensor) -> None:
         """``scores`` are the base's, one row per label."""
+        if not self.old:
+            return
+        labels, (probability, chosen) = labels.cpu(), (x.cpu() for x in scores.float().softmax(1).max(1))
         new = labels >= self.old
-        if self.old and new.any():
-            where = (labels[new].cpu() - self.old, scores[new].argmax(1).cpu())
-            self.sent.index_put_(where, torch.tensor(1), accumulate=True)
+        self.followed += self._by_class(labels)
+        self.sent.index_put_((labels[new] - self.old, chosen[new]), torch.tensor(1), accumulate=True)
+        # An untrained base also sends like inputs to one class, but barely prefers it.
+        clear = max(1.5 / self.old, min(0.5, 2 / self.old**0.5))
+        pairs, counts = (labels * self.old + chosen)[probability >= clear].unique(return_counts=True)
+        self.votes.update({divmod(pair, self.old): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
 
     def label_traffic(self, scores: Tensor) -> None:
         """The base's own predictions stand in for labels."""
         probability, labels = (x.cpu() for x in scores.float().softmax(1).max(1))
-        self.traffic += labels.bincount(minlength=len(self.names))
-        self.confident += labels[probability >= max(0.5, 1.5 / self.old)].bincount(minlength=len(self.names))
+        self.traffic += self._by_class(labels)
+        self.confident += self._by_class(labels[probability >= max(0.5, 1.5 / self.old)])
+
+    def _guarding(self, traffic: Tensor) -> Tensor:
+        """For each old class, its labelled rows and those of ``traffic`` that the new classes must leave alone."""
+        traffic = traffic.clone()
+        traffic[list(self.may_take)] = 0
+        return (self.labelled + traffic)[: self.old]
+
+    @property
+    def has_old_rows(self) -> bool:
+        return bool(self._guarding(self.traffic).any())
+
+    def defended(self) -> Tensor:
+        """Which old classes the extension has seen enough of to leave them alone."""
+        defended = self._guarding(self.confident) >= ENOUGH
+        defended[self.known] = True
+        return defended
 
     def check(self, trainer: Trainer) -> None:
         """Adds up the ranks' counts, and refuses data that would teach the wrong thing."""
-        for name in ("labelled", "traffic", "confident", "sent"):
-            setattr(self, name, sum(gather(getattr(self, name).clone(), trainer)))
-        names, earlier, seen = self.names, self.earlier, self.labelled + self.confident
+        for name in self.COUNTS:
+            first, *others = gather(copy.deepcopy(getattr(self, name)), trainer)
+            setattr(self, name, sum(others, first))
+        names = self.names
         if absent := [
             name for name, count in zip(names[self.old :], self.labelled[self.old :], strict=True) if not count
         ]:
@@ -86,24 +132,24 @@ class Tally:
                 f"ones have the ids from {self.old} on: join labels by name, not by a folder's own numbering. "
                 "If the base is an encoder with no classes yet, give class_names=[]."
             )
-        if not self.needs_old:
-            return
-        if not (self.labelled + self.traffic)[: self.old].any():
-            raise ExtendError(
-                "The training data has no example of any old class, so the new class would take every input. "
-                "Add labelled old examples, or unlabelled old inputs as old_traffic=."
-            )
+        check_numbering(self.votes, self.followed.tolist(), names, self.old)
+        self._check_exposed()
+
+    def _check_exposed(self) -> None:
+        names, seen = self.names, self.labelled + self.confident
         shares = self.sent / self.sent.sum(1, keepdim=True).clamp(min=1)
         risks = {
             old: f"{names[old]!r} (the base gives it {shares[new, old]:.0%} of {names[self.old + new]!r})"
             for new, old in (shares >= SENT_SHARE - 1e-6).nonzero().tolist()
         }
-        risks = {old: f"{names[old]!r} (added earlier)" for old in earlier} | risks
-        if exposed := [risk for old, risk in risks.items() if not seen[old] and old not in self.may_take]:
+        if not self.contained:
+            risks = {old: f"{names[old]!r} (added earlier)" for old in range(self.old)} | risks
+        spared = {*self.may_take, *self.known}
+        if exposed := {old: risk for old, risk in risks.items() if not seen[old] and old not in spared}:
             raise ExtendError(
-                f"The new classes could empty old classes that have no example in the data: {'; '.join(exposed)}. "
-                "Add examples of them, or list them in may_take=."
-                + (" Earlier additions can keep their own with replay=." if any(not seen[i] for i in earlier) else "")
+                f"The new classes could empty old classes that have no example in the data: "
+                f"{'; '.join(exposed.values())}. Nothing else can tell them apart. Add examples of them, labelled or "
+                f"as old_traffic=, or accept that with may_take={[names[old] for old in exposed]!r}."
             )
 
     def weights(self) -> tuple[Tensor, Tensor]:

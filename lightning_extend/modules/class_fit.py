@@ -8,107 +8,178 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..extensions.head import Head
-from ..graph.classifier import class_rows
+from ..model.containment import rows_of
 from ..model.losses import MISSING
 from ..solvers.softmax import fit_logistic, fit_softmax
 from . import replay
 from .class_data import Tally, check_labels_vary
+from .class_rows import ClassSample, draw_order, labelled_rows
+from .containing import ContainmentFit
 from .extracted import Extracted
 from .feed import Batch
+from .ranks import gather
+from .views import later_views, views_wanted
 
 if TYPE_CHECKING:
     from .add_classes import AddClasses
 
-PIXELS = 128  # kept of each class in each image: neighbours add little, and all of them would not fit
+LEAD = 2.0  # Over the old logits, of the least of the new examples, where no old example sets the level.
+CHUNK = 4096
 
 
-def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> None:
-    data, head, new = Extracted(module.feed, module.memory), module.extension, len(module.new_classes)
-    tally = _extract(module, batches, data)
-    tally.check(module.trainer)
-    rows, (labelled, traffic) = data.columns(), tally.weights()
-    x, y, old = rows["x"], rows["y"], rows["old"]
-    weight = torch.where(rows["traffic"], traffic[y], labelled[y])
-    options: dict[str, Any] = {"weight": weight, "folds": rows["keys"], "distributed": module.trainer.world_size > 1}
-    if not isinstance(head, Head):
-        data.solve_alone(head, [step.extension for step in module.original.additions if step.layout.classes])
-    elif module.trainable == "classifier":
-        head.set_rows(*fit_all_rows(x, old, y, module.learned["classifier"], new, **options))
-    elif module.num_old:
-        joined = (y - module.num_old + 1).clamp(min=0)
-        head.set_rows(*fit_softmax(x, joined, fixed_logits=old, classes=new + 1, **options).parameters())
-    else:
-        head.set_rows(*fit_softmax(x, y, classes=new, **options).parameters())
+def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> ContainmentFit | None:
+    """Solves the extension, and contains it if its classes compete with a classifier's."""
+    collected = _Collected(module)
+    collected.read(batches)
+    tally, rows = collected.tally, collected.data.columns()
+    containing = ContainmentFit(module, tally) if module.competes else None
+    sample = ClassSample.of(rows, module) if module.competes else None
     if module.replay:
-        replay.store(
-            module.model, x, y.masked_fill(rows["traffic"], MISSING), rows["keys"], module.replay, module.trainer
-        )
+        labels = rows["y"].masked_fill(rows["traffic"], MISSING)
+        replay.store(module.model, rows["x"], labels, rows["keys"], module.replay, module.trainer)
+    if isinstance(head := module.extension, Head):
+        head.plan.pop("knee", None)
+        if containing and sample and containing.needs_regions and module.trainable == "extension":
+            _soften(head, rows["x"], sample)
+        _solve_rows(module, head, rows, tally)
+    else:
+        collected.data.solve_alone(head, module.earlier_extensions)
+    if containing and sample:
+        _contain(module, containing, sample)
+    return containing
+
+
+def _soften(head: Head, features: Tensor, sample: ClassSample) -> None:
+    """Rows that need not be linear tell new classes apart better if no large feature outweighs the others."""
+    assert sample.x is not None
+    head.plan["knee"] = float(f"{sample.x.abs().mean():.3g}") or 1.0
+    for part in features.split(CHUNK):
+        part.copy_(head.softened(part))
+
+
+def _solve_rows(module: "AddClasses", head: Head, rows: dict[str, Tensor], tally: Tally) -> None:
+    x, y, old, new = rows["x"], rows["y"], rows["old"], len(module.new_classes)
+    labelled, traffic = tally.weights()
+    weight = torch.where(rows["traffic"], traffic[y], (labelled * tally.labelled / tally.viewed.clamp(min=1))[y])
+    folds = rows["keys"]
+    if (tally.examples[tally.old :] == 1).all():
+        # No new example can be held out, and the old ones alone would vote for rows that are all bias.
+        folds = torch.zeros_like(folds)
+    options: dict[str, Any] = {"weight": weight, "folds": folds, "distributed": module.trainer.world_size > 1}
+    if module.trainable == "classifier":
+        head.set_rows(*fit_all_rows(x, old, y, module.learned["classifier"], new, **options))
+    elif tally.has_old_rows:
+        joined = (y - tally.old + 1).clamp(min=0)
+        head.set_rows(*fit_softmax(x, joined, fixed_logits=old, classes=new + 1, **options).parameters())
+    elif new > 1:
+        head.set_rows(*fit_softmax(x, (y - tally.old).clamp(min=0), classes=new, **options).parameters())
+    else:
+        head.set_rows(x.new_zeros(1, x.shape[1]), x.new_zeros(1))
+
+
+def _contain(module: "AddClasses", containing: ContainmentFit, sample: ClassSample) -> None:
+    assert sample.x is not None and sample.top is not None
+    tally, addition, top = containing.tally, module.addition, sample.top
+    if module.trainable == "classifier":
+        top = F.linear(sample.x, *rows_of(module.model.final_layer, sample.x)).amax(1)
+    containing.fit(sample)
+    scores = [addition.score([x.to(module.device)], None) + addition.withheld for x in sample.x.split(CHUNK)]
+    margins = torch.cat(scores).cpu().float() - top[:, None]
+    if not tally.has_old_rows and not tally.known:
+        # The extension could only tell the new classes apart. Their regions alone stand between them and the old.
+        lift = LEAD - float(margins[sample.y >= tally.old].amax(1).min())
+        addition.calibration.offset.add_(lift)
+    else:
+        containing.separate(margins, sample.y)
+    if not containing.needs_regions and not addition.withheld.any():
+        module.set_containment(None)
 
 
 def solve_labels(module: "AddClasses", batches: Iterator[Batch]) -> None:
     data, head, new = Extracted(module.feed, module.memory), module.extension, len(module.new_classes)
     assert isinstance(head, Head)
-    for batch in batches:
-        features, _, old = data.frozen(batch)
-        target = module.labels(module.io.get_target(batch.raw), old, batch.inputs)
-        data.append(x=features[0], y=target[:, -new:], keys=data.keys(batch))
+    for batch, keys in data.views(batches, classes=2):
+        frozen = data.frozen(batch)
+        target = module.labels(module.io.get_target(batch.raw), frozen.old, batch.inputs)
+        data.append(x=frozen.features[0], y=target[:, -new:], keys=keys)
     rows = data.columns()
     check_labels_vary(rows["y"], module.new_classes, module.trainer)
     linear = fit_logistic(rows["x"], rows["y"], folds=rows["keys"], distributed=module.trainer.world_size > 1)
     head.set_rows(linear.weight, linear.bias)
 
 
-def _extract(module: "AddClasses", batches: Iterator[Batch], data: Extracted) -> Tally:
-    tally, linear = module.tally(), isinstance(module.extension, Head)
+class _Collected:
+    """The rows that a solver gets: labelled examples, old traffic, stored features, and further views."""
 
-    def add(x: Tensor, old: Tensor, y: Tensor, keys: Tensor, traffic: bool = False) -> None:
-        if traffic:
-            tally.label_traffic(old)
-        else:
+    def __init__(self, module: "AddClasses") -> None:
+        self.module, self.tally, self.data = module, module.tally(), Extracted(module.feed, module.memory)
+        self.linear = isinstance(module.extension, Head)
+
+    def read(self, batches: Iterator[Batch]) -> None:
+        module, tally, keys = self.module, self.tally, []
+        for batch in batches:
+            keys.append(self.data.keys(batch))
+            self._add_batch(batch, keys[-1], module.io.get_target(batch.raw))
+        for batch in module.traffic_to_fit():
+            self._add_batch(batch, self.data.keys(batch), None)
+        stored = replay.replayed(module.original, module.addition.layout.taps) if self.linear else None
+        if stored is not None and module.global_rank == 0:
+            x, old, y = stored
             tally.count(y)
-            tally.follow(y, old)
-        old = old.to(x.dtype)
+            self._append([x], old, y, torch.arange(len(y)), torch.arange(len(y)))
+        module.check_data(tally)
+        if self.linear:
+            self._read_views(keys)
+        tally.viewed = sum(gather(tally.viewed, module.trainer), torch.tensor(0))
+
+    def _read_views(self, keys: list[Tensor]) -> None:
+        """Only examples of the classes that have few meet the base again."""
+        module, tally = self.module, self.tally
+        wanted = torch.tensor([views_wanted(module.feed, count) for count in tally.examples.tolist()])
+        for view, place, batch in later_views(module.feed, int(wanted[tally.old :].max())):
+            target = module.io.get_target(batch.raw)
+            module.check_target(labels := target.nan_to_num(MISSING).long().cpu().reshape(batch.inputs.size, -1))
+            kept = ((wanted[labels.clamp(min=0)] > view) & (labels != MISSING)).any(1)
+            for part in batch.only(kept):
+                self._add_batch(part, keys[place][kept], target[kept], view)
+
+    def _add_batch(self, batch: Batch, keys: Tensor, target: Tensor | None, view: int = 0) -> None:
+        """Old traffic has no target."""
+        module, frozen = self.module, self.data.frozen(batch)
+        if target is None:
+            labels = module.predicted(frozen.old, batch.inputs)
+        else:
+            module.check_target(labels := module.labels(target, frozen.old, batch.inputs))
+        features = frozen.features[:1] + [frozen.classifier_input] * module.feed.training.reads_more
+        features, old, y, examples = labelled_rows(features, frozen.old, labels)
+        if target is None:
+            self.tally.label_traffic(old)
+        elif not view:
+            self.tally.count(y, examples if module.dense else None)
+            self.tally.follow(y, old)
+        self._append(features, old, y, keys, examples.cpu(), view, traffic=target is None)
+
+    def _append(
+        self,
+        features: list[Tensor],
+        old: Tensor,
+        y: Tensor,
+        keys: Tensor,
+        examples: Tensor,
+        view: int = 0,
+        traffic: bool = False,
+    ) -> None:
+        module, old = self.module, old.to(features[0].dtype)
+        columns = dict(zip(("x", "classifier_input"), features, strict=False))
+        if module.competes:
+            columns |= {"top": old.amax(1), "order": draw_order(keys, examples, view)}
+        if not traffic:
+            self.tally.count_views(y)
         if module.trainable == "classifier":
             old = old[:, len(module.original.base_names or ()) :]
-        elif linear:  # frozen rows affect the fit only through this one number, however many there are
+        elif self.linear:  # frozen rows affect the fit only through this one number, however many there are
             old = old.logsumexp(1, keepdim=True)
-        data.append(x=x, old=old, y=y, keys=keys, traffic=torch.full((len(y),), traffic))
-
-    for traffic, source in ((False, batches), (True, module.scan_traffic())):
-        for batch in source:
-            features, _, old = data.frozen(batch)
-            if traffic:
-                labels = module.predicted(old, batch.inputs)
-            else:
-                module.check_target(labels := module.labels(module.io.get_target(batch.raw), old, batch.inputs))
-            x, old, y, examples = labelled_rows(features[0], old, labels)
-            add(x, old, y, data.keys(batch)[examples.cpu()], traffic)
-    stored = replay.replayed(module.original, module.addition.layout.taps) if linear else None
-    if stored is not None and module.global_rank == 0:
-        add(*stored, torch.arange(len(stored[0])))
-    return tally
-
-
-def labelled_rows(features: Tensor, old: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Features, old scores, label and example index of each labelled example, token or sampled pixel."""
-    if old.ndim < 4:
-        where = (labels != MISSING).nonzero(as_tuple=True)
-        return features[where], old[where], labels[where], where[0]
-    parts = []
-    for index, image in enumerate(labels):
-        places = [(image == label).nonzero() for label in image.unique() if label != MISSING]
-        for place in places:
-            place = place[torch.linspace(0, len(place) - 1, min(PIXELS, len(place)), device=place.device).long()]
-            # The scores are a bilinear enlargement of a linear map, so the features can be enlarged in their place.
-            grid = ((place + 0.5) / place.new_tensor(image.shape) * 2 - 1).flip(1).to(features.dtype)
-            sampled = F.grid_sample(features[index][None], grid[None, None], padding_mode="border", align_corners=False)
-            row, column = place.T
-            parts.append(
-                (class_rows(sampled), old[index][:, row, column].T, image[row, column], torch.full_like(row, index))
-            )
-    empty = (class_rows(features)[:0], class_rows(old)[:0], labels.flatten()[:0], labels.flatten()[:0])
-    x, scores, y, examples = map(torch.cat, zip(empty, *parts, strict=True))
-    return x, scores, y, examples
+        self.data.append(**columns, old=old, y=y, keys=keys[examples], traffic=torch.full((len(y),), traffic))
 
 
 def fit_all_rows(x: Tensor, earlier: Tensor, y: Tensor, layer: Any, new: int, **options: Any) -> tuple[Tensor, Tensor]:

@@ -263,14 +263,15 @@ class Extender(LightningModule):
     def _description(self) -> dict[str, Any]:
         fields = vars(self._given_io)
         functions = [name for name, value in fields.items() if callable(value)]
+        described = self.describe()
         return {
-            "format": storage.FORMAT,
+            "format": storage.format_for(described),
             "written_by": version("lightning-extend"),
             "module": self._kind(),
             "base": self.fingerprint,
             "io": {name: value for name, value in fields.items() if value is not None and name not in functions},
             "io_functions": functions,
-        } | self.describe()
+        } | described
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.trainer.world_size == 1:  # so that a resumed run shuffles and drops out as an unbroken one

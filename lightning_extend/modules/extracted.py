@@ -1,5 +1,6 @@
 """Features of the whole training data, for a solver."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..graph.spool import Table
 from .feed import Batch, Feed
 from .ranks import gather
 from .sample import check_finite
+from .views import later_views, views_wanted
 
 
 class Extracted:
@@ -31,6 +33,16 @@ class Extracted:
         """Cross-validation folds follow a row's content, so copies share one, and sharding changes none."""
         keys = self.feed.rows.keys(batch.host) or [(self.examples + i, 0) for i in range(batch.inputs.size)]
         return torch.tensor([key % 2**62 for key, _ in keys])
+
+    def views(self, batches: Iterator[Batch], classes: int) -> Iterator[tuple[Batch, Tensor]]:
+        """The batches with their keys, and then further views of them if each class has few examples."""
+        keys = []
+        for batch in batches:
+            keys.append(self.keys(batch))
+            yield batch, keys[-1]
+        examples = sum(gather(sum(map(len, keys)), self.feed.module.trainer))
+        for _, place, batch in later_views(self.feed, views_wanted(self.feed, examples / classes)):
+            yield batch, keys[place]
 
     def append(self, **columns: Tensor) -> None:
         for name, rows in columns.items():

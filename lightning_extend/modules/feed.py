@@ -31,6 +31,12 @@ class Batch(NamedTuple):
     host: Inputs  # the same before it moved to the device, where hashing it costs no wait
     raw: Any
 
+    def only(self, kept: Tensor) -> Iterator["Batch"]:
+        """The batch with those examples alone, and no target. Nothing if there are none."""
+        if rows := kept.nonzero()[:, 0].tolist():
+            inputs = self.inputs.rows(rows)
+            yield Batch(inputs, inputs if self.host is self.inputs else self.host.rows(rows), inputs)
+
 
 class Rows:
     """Stands for a training batch under ``cache="dataset"``: the indices of its rows."""

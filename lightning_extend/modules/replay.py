@@ -1,7 +1,6 @@
 """Features that an addition stores on request, so that the next one needs no examples of the earlier classes."""
 
 from itertools import groupby, islice
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -42,9 +41,9 @@ def replayed(model: ExtendedModel, taps: list[str]) -> tuple[Tensor, Tensor, Ten
     if not stored or any(addition.layout.taps != taps for addition in steps):
         return None
     x = torch.stack([row for row, _ in stored])
-    layer: Any = model.base.get_submodule(model.classifier.name)
-    scores = [
-        layer(x.to(layer.weight).view(len(x), *layer.weight.shape[1:])).flatten(1),
-        *(addition([x], Inputs((x,), {})) for addition in steps),
-    ]
+    layer = model.final_layer
+    scores = [layer(x.to(layer.weight).view(len(x), *layer.weight.shape[1:])).flatten(1)]
+    for addition in steps:
+        new = addition([x], Inputs((x,), {}))
+        scores.append(model.contain(addition, new, scores[0], x) if addition.has_regions else new)
     return x, torch.cat(scores, 1), torch.tensor([ids[name] for _, name in stored], device=x.device)

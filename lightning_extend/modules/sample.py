@@ -30,7 +30,7 @@ def take_sample(feed: Feed, loader: Any, repeats: bool) -> Sample:
     shapes = set()
     for batch in feed.scan(loader, "Sampling", shard=False, **feed.training_options() | {"shuffle": True}):
         inputs = batch.inputs
-        features, hidden, old = split.unpack(feed.rows(inputs, batch.host))
+        features, _, hidden, old = split.unpack(feed.rows(inputs, batch.host))
         if split.trainable == "all":
             found = split.model.record(inputs)[1]
             features = split.addition.prepare(found, inputs.mask)

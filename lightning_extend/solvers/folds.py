@@ -9,10 +9,14 @@ FOLDS = 5
 _ODD = -7046029254386353131  # 2**64 / golden ratio: multiplying by it shuffles the int64 values
 
 
+def scrambled(keys: Tensor) -> Tensor:
+    return keys.long() * _ODD
+
+
 def keys_of(rows: Rows, given: Tensor | None) -> Tensor:
     """The given keys, scrambled; or else a hash of each row, so that duplicates share a fold."""
     if given is not None:
-        return rows.aligned("folds", given).long() * _ODD
+        return scrambled(rows.aligned("folds", given))
     factors = torch.randint(2**62, (rows.width,), generator=torch.Generator().manual_seed(0), device="cpu")
     factors = factors.to(rows.device)
     keys = torch.empty(len(rows), dtype=torch.long, device=rows.device)

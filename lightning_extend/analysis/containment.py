@@ -1,0 +1,68 @@
+"""The finding of how a fit kept its new classes to what looks like them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..errors import listing
+from ..reporting.result import Result, Status, Table, shorten
+from .traffic import KEY, TrafficTaken
+
+
+class NewClass(NamedTuple):
+    name: str
+    examples: int
+    views: int
+    lowered: float
+    inseparable: str | None  # An old class that the extension could not tell it from.
+
+
+@dataclass(repr=False)
+class ContainmentResult(Result):
+    """``regions`` says whether the classes are held to regions, and ``unseen`` names the old classes without data."""
+
+    title = "Containment of the new classes"
+    key = "containment"
+
+    classes: list[NewClass]
+    regions: bool
+    unseen: list[str]
+    traffic: TrafficTaken | None = None
+
+    @property
+    def matters(self) -> bool:
+        """Whether there is more to say than that the rows are plain."""
+        changed = any(new.lowered or new.views > 1 for new in self.classes)
+        return self.regions or changed or self.traffic is not None
+
+    def warnings(self) -> list[str]:
+        return [
+            f"The extension cannot tell {shorten(new.name, 40)!r} from {shorten(new.inseparable, 40)!r}, so that new "
+            "class was lowered until it takes little, and it finds little. Check the labels, give gradient steps "
+            "more epochs, or read an earlier layer with extension=lx.Head(tap=...)."
+            for new in self.classes
+            if new.inseparable is not None
+        ]
+
+    def status(self) -> Status:
+        return "warn" if self.warnings() else "info"
+
+    def verdict(self) -> str:
+        sentences = self.warnings()[:3]
+        if self.regions:
+            sentences.append("Each new class is held to a region around its own examples.")
+        else:
+            sentences.append("The data cover the old classes, so the new ones are plain linear rows.")
+        if self.traffic is not None:
+            sentences.append(self.traffic.sentence())
+        if self.unseen:
+            names = listing((shorten(name, 40) for name in self.unseen), 3)
+            sentences.append(f"Old classes with too few examples to defend themselves: {len(self.unseen):,} ({names}).")
+        return " ".join(sentences)
+
+    def scalars(self) -> dict[str, float]:
+        return {} if self.traffic is None else {KEY: self.traffic.rate}
+
+    def table(self) -> Table:
+        rows = sorted(self.classes, key=lambda new: new.inseparable is None)
+        columns = ["class", "examples", "views of each", "lowered by", "inseparable from"]
+        return Table(columns, rows, brief=12, detail=[] if self.warnings() else columns[-1:])

@@ -1,0 +1,76 @@
+"""The labelled rows of a fit of new classes, and a fair sample of each class's."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..graph.classifier import class_rows
+from ..model.losses import MISSING
+from ..solvers.folds import scrambled
+from .ranks import gather
+
+if TYPE_CHECKING:
+    from .add_classes import AddClasses
+
+PIXELS = 128  # kept of each class in each image: neighbours add little, and all of them would not fit
+CLASS_ROWS = 256
+OLD_ROWS, NEW_ROWS = 20_480, 65_536  # Many classes share these.
+
+
+def labelled_rows(features: list[Tensor], old: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+    """Features, old scores, label and example index of each labelled example, token or sampled pixel."""
+    if old.ndim < 4:
+        where = (labels != MISSING).nonzero(as_tuple=True)
+        return [x[where] for x in features], old[where], labels[where], where[0]
+    none = labels.flatten()[:0]
+    parts = [(*(class_rows(x)[:0] for x in features), class_rows(old)[:0], none, none)]
+    for index, image in enumerate(labels):
+        places = [(image == label).nonzero() for label in image.unique() if label != MISSING]
+        for place in places:
+            place = place[torch.linspace(0, len(place) - 1, min(PIXELS, len(place)), device=place.device).long()]
+            # The scores are a bilinear enlargement of a linear map, so the features can be enlarged in their place.
+            grid = ((place + 0.5) / place.new_tensor(image.shape) * 2 - 1).flip(1)[None, None]
+            sampled = (
+                class_rows(F.grid_sample(x[index][None], grid.to(x.dtype), padding_mode="border", align_corners=False))
+                for x in features
+            )
+            row, column = place.T
+            parts.append((*sampled, old[index][:, row, column].T, image[row, column], torch.full_like(row, index)))
+    *joined, scores, y, examples = map(torch.cat, zip(*parts, strict=True))
+    return joined, scores, y, examples
+
+
+def draw_order(keys: Tensor, examples: Tensor, view: int = 0) -> Tensor:
+    """A random number for each row that follows from its example's content, so no order or sharding changes it."""
+    place = torch.arange(len(examples)) - torch.searchsorted(examples, examples)
+    return scrambled(scrambled(keys[examples]) + place + (view << 32))
+
+
+class ClassSample(NamedTuple):
+    """Some rows of each class, on the host, and the same on every rank."""
+
+    classifier_input: Tensor
+    y: Tensor
+    keys: Tensor  # Rows of one example share one.
+    x: Tensor | None  # The extension's features and the top old score, in a solved fit.
+    top: Tensor | None
+
+    @classmethod
+    def of(cls, columns: dict[str, Tensor], module: "AddClasses") -> "ClassSample":
+        old, new = module.num_old, len(module.new_classes)
+        quotas = torch.tensor([OLD_ROWS // old] * old + [NEW_ROWS // new] * new).clamp(2, CLASS_ROWS)
+        wanted = {name: rows for name, rows in columns.items() if name not in ("old", "traffic")}
+        shares = gather(_first_of_each(wanted, quotas), module.trainer)
+        rows = _first_of_each({name: torch.cat([share[name] for share in shares]) for name in wanted}, quotas)
+        classifier_input = rows["classifier_input" if "classifier_input" in rows else "x"]
+        return cls(classifier_input, rows["y"], rows["keys"], rows.get("x"), rows.get("top"))
+
+
+def _first_of_each(columns: dict[str, Tensor], quotas: Tensor) -> dict[str, Tensor]:
+    order = columns["order"].argsort(stable=True)
+    labels, by_class = columns["y"][order].sort(stable=True)
+    place = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
+    chosen = order[by_class][place < quotas[labels]]
+    return {name: rows[chosen] for name, rows in columns.items()}

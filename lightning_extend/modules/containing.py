@@ -1,0 +1,139 @@
+"""Fitting the containment of new classes: one mechanism, whatever the extension and however it is trained."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..analysis.containment import ContainmentResult, NewClass
+from ..analysis.traffic import TrafficTaken
+from ..extensions.head import Head
+from ..graph.modes import full_precision
+from ..model.containment import Containment, rows_of
+from ..model.linear_rows import contained_row
+from ..model.native import is_plain_rows
+from ..model.regions import pair_distance, rank_for
+from .class_data import ENOUGH, Tally
+from .class_rows import ClassSample
+
+if TYPE_CHECKING:
+    from .add_classes import AddClasses
+
+# A new class is inseparable from an old one if it takes that class's rows nearly as often as it finds its own.
+NEARLY, FEWEST_ROWS, NOTICED, LEFT = 2 / 3, 20, 0.15, 0.01
+MARGINS = 2**24
+
+
+class ContainmentFit:
+    """Decides from the counts whether the classes need regions, and then fills the addition's ``Containment``."""
+
+    def __init__(self, module: "AddClasses", tally: Tally) -> None:
+        self.module, self.tally = module, tally
+        extension, few = module.extension, bool((tally.examples[tally.old :] < ENOUGH).any())
+        linear = type(extension) is Head and not extension.hidden
+        self.needs_regions = few or not linear or not bool(tally.defended().all())
+        self._inseparable: dict[int, int] = {}
+        self._members: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def for_rarity(self) -> float:
+        """The change of log-odds from equal classes, which the fit assumes, to the classes' ``share`` of traffic."""
+        share, new = self.module.share, len(self.module.new_classes)
+        return 0.0 if share is None else -math.log(share / (1 - new * share) * self.tally.old)
+
+    def fit(self, sample: ClassSample | None) -> None:
+        """Without regions it needs no sample."""
+        module, new = self.module, len(self.module.new_classes)
+        classifier, site = module.classifier, module.addition.layout.classifier_input
+        assert classifier is not None and site is not None
+        shape = {"classes": new, "old": classifier.classes, "width": site["width"], "rank": None, "native": False}
+        if self.needs_regions:
+            assert sample is not None
+            merges = classifier.route in ("direct", "resized") and is_plain_rows(module.addition, classifier)
+            rows = int(sample.y.bincount()[self.tally.old :].max())
+            shape |= {"rank": rank_for(rows, site["width"]), "native": merges}
+        fitted = Containment(**shape)
+        fitted.lowered.fill_(self.for_rarity)
+        if sample is not None and self.needs_regions:
+            with full_precision(sample.classifier_input):
+                self._fit_regions(fitted, sample)
+        if module.addition.layout.containment != shape:
+            module.set_containment(shape)
+        self._containment.load_state_dict(fitted.state_dict())
+
+    @property
+    def _containment(self) -> Containment:
+        assert self.module.addition.containment is not None
+        return self.module.addition.containment
+
+    def _fit_regions(self, fitted: Containment, sample: ClassSample) -> None:
+        regions, old = fitted.regions, self.tally.old
+        assert regions is not None
+        features, labels = sample.classifier_input.float(), sample.y
+        layer = rows_of(self.module.model.final_layer, features)
+        defended = self.tally.defended()
+        # The base's choice says nothing of a class that was added to it, so an undefended one may lie anywhere.
+        if defended[len(regions.defended) :].all():
+            regions.defended.copy_(defended[: len(regions.defended)])
+        guarded = (labels < old) & ~torch.isin(labels, torch.tensor(list(self.tally.may_take), dtype=torch.long))
+        usual = pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old])
+        for column in range(len(regions.centres)):
+            own = labels == old + column
+            regions.fit(column, features[own], sample.keys[own], *layer, lone_distance=usual)
+            if fitted.native:
+                row = contained_row(regions, column, features[own], features[guarded], *layer)
+                fitted.row_weight[column], fitted.row_bias[column] = row
+        self._members = features[labels >= old], labels[labels >= old] - old
+
+    def separate(self, margins: Tensor, labels: Tensor) -> None:
+        """Lowers each class that the extension cannot tell from an old one, until it leaves that class alone.
+
+        ``margins`` are each new class's lead over the old scores on training rows, before any lowering.
+        """
+        old, step = self.tally.old, margins.numel() // MARGINS + 1
+        margins, labels = margins[::step].float() - self.for_rarity, labels[::step]
+        sizes = labels.bincount(minlength=len(self.tally.names))
+        won = torch.zeros(len(sizes), margins.shape[1]).index_add_(0, labels, (margins > 0).float()) / sizes[:, None]
+        lost, recall = won[:old], won[old:].diagonal()
+        confused = (lost >= NOTICED) & (lost >= NEARLY * recall) & (sizes[:old, None] >= FEWEST_ROWS)
+        confused[list(self.tally.may_take)] = False
+        lowered, self._inseparable = torch.zeros(margins.shape[1]), {}
+        for victim, column in confused.nonzero().tolist():
+            needed = margins[labels == victim, column].quantile(1 - LEFT, interpolation="higher") + 1e-2
+            if needed > lowered[column]:
+                lowered[column], self._inseparable[column] = needed, victim
+        self._containment.lowered.copy_(lowered + self.for_rarity)
+
+    def measure_recall(self) -> None:
+        """Notes what a native export would cost, with the shifts as they now are."""
+        module, containment = self.module, self.module.addition.containment
+        if containment is None or not containment.native or self._members is None:
+            return
+        features, columns = (x.to(module.device) for x in self._members)
+        features = features.to(containment.lowered)
+        with full_precision(features):
+            base = F.linear(features, *rows_of(module.model.final_layer, features))
+            served = module.model.contain(module.addition, module.addition.score([features], None), base, features)
+            for index, new in enumerate([served, F.linear(features, *containment.rows())]):
+                found = (new.argmax(1) == columns) & (new.amax(1) > base.amax(1))
+                containment.recall[index] = found.float().mean()
+
+    def result(self, traffic: TrafficTaken | None) -> ContainmentResult:
+        tally, old = self.tally, self.tally.old
+        views = (tally.viewed / tally.labelled.clamp(min=1)).round().long().clamp(min=1)
+        containment = self.module.addition.containment
+        amounts = [0.0] * len(self.module.new_classes) if containment is None else containment.lowered.tolist()
+        classes = [
+            NewClass(
+                tally.names[old + column],
+                int(tally.examples[old + column]),
+                int(views[old + column]),
+                lowered,
+                tally.names[self._inseparable[column]] if column in self._inseparable else None,
+            )
+            for column, lowered in enumerate(amounts)
+        ]
+        unseen = [name for name, defended in zip(tally.names, tally.defended().tolist(), strict=False) if not defended]
+        return ContainmentResult(classes, self.needs_regions, unseen, traffic)
