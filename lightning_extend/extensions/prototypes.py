@@ -135,9 +135,13 @@ class Prototypes(Extension):
         self.temperature.fill_(temperature)
         # Scores that are log-probabilities, for one, do not follow the tapped logits.
         slope = 1.0 if (level - tapped).std(correction=0) <= level.std(correction=0) else 0.0
+        if not first:
+            self.link.copy_(torch.tensor([0, 0, temperature * z.shape[1]]))  # a typical member scores about zero
+            return
         if not (labels < min(first, count)).any():
-            # With no old prototype to measure against, a typical member scores about as the old classes do.
-            self.link.copy_(torch.tensor([0, slope if first else 0, temperature * z.shape[1]]))
+            # With no old prototype to measure against, every member beats the old classes. Containment does the rest.
+            farthest = max([z.shape[1], *own[judged].tolist()])
+            self.link.copy_(torch.tensor([0, slope, 2 * temperature * farthest]))
             return
         # The prototypes give the odds of new against old, and the old logits share out the rest as they did.
         rival, ours = (-temperature * old).logsumexp(1), (-temperature * new).logsumexp(1)

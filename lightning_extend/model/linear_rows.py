@@ -3,6 +3,8 @@
 A half-space cannot enclose a region, so a row gives up the class's outlying examples to leave other inputs alone.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,10 +15,12 @@ from .regions import Regions, embed
 
 PROBES = 512  # Of each of two kinds.
 OLD_ROWS = 1024
-STEEPNESS = 4.0  # How much more a row varies than the top old logit, so that an unsure base does not decide.
+# How much more a row varies than the top old logit, for each e-fold of old classes. Among many of them a low top
+# logit is common, and must not hand an input to the new class.
+STEEPNESS = 0.6
 NEGATIVE_WEIGHT = 3.0
 PULL = 0.1  # Towards the class's own direction. It grows with the old classes, of which each then has fewer probes.
-GIVEN_UP, PROBES_TAKEN, OLD_TAKEN = 0.3, 0.02, 0.05
+GIVEN_UP, PROBES_TAKEN, OLD_TAKEN = 0.33, 0.02, 0.05
 
 
 def contained_row(
@@ -34,7 +38,7 @@ def contained_row(
     # The row starts along the class's own direction, and is turned as far as the negatives call for.
     row = embed(members)[:, :-1].mean(0)
     along = members @ row
-    row = row * STEEPNESS * top(members).std(correction=0).clamp(min=0.5) / _spread(along)
+    row = row * max(1, STEEPNESS * math.log(len(weight))) * top(members).std(correction=0).clamp(min=0.5) / _spread(along)
     groups = [(rows, total) for rows, total in ((probes, NEGATIVE_WEIGHT), (old_rows, NEGATIVE_WEIGHT)) if len(rows)]
     if groups:
         rows = torch.cat([members, *(rows for rows, _ in groups)])
@@ -50,7 +54,7 @@ def contained_row(
         ).weight.detach()[0]
 
     # Its bias is the highest that meets three limits. The slack lets a lone example win its own features.
-    limits = ((members, GIVEN_UP, -0.5), (probes, 1 - PROBES_TAKEN, 0.0), (old_rows, 1 - OLD_TAKEN, 0.0))
+    limits = ((members, GIVEN_UP, -0.1), (probes, 1 - PROBES_TAKEN, 0.0), (old_rows, 1 - OLD_TAKEN, 0.0))
     bars = [(rows @ row - top(rows)).quantile(share) + slack for rows, share, slack in limits if len(rows)]
     return row, -torch.stack(bars).max()
 

@@ -152,16 +152,20 @@ class Tally:
                 f"as old_traffic=, or accept that with may_take={[names[old] for old in exposed]!r}."
             )
 
-    def weights(self) -> tuple[Tensor, Tensor]:
+    def weights(self, as_given: bool = False) -> tuple[Tensor, Tensor]:
         """Per class, the weight of a labelled row and of a traffic row. The mean over labelled rows is 1.
 
         Every class weighs the same, except a new one with more examples than the old ones have: a few rows each
         understate how far those reach, so it weighs less, down to a third. Traffic may spread thinly over hundreds of
         classes, so none of its rows counts for more than a row of a new class.
+
+        With ``as_given`` the old classes keep their proportions, and a new one weighs as much as their mean.
         """
         labelled = (self.labelled > 0) / self.labelled.clamp(min=1)
         shown = (self.labelled + self.traffic)[: self.old][self.labelled[: self.old] > 0]
-        if len(shown):
+        if len(shown) and as_given:
+            labelled[: self.old] = len(shown) / self.labelled[: self.old].sum()
+        elif len(shown):
             labelled[self.old :] *= (shown.float().mean() * labelled[self.old :]).sqrt().clamp(1 / 3, 1)
         traffic = 1 / self.traffic.clamp(min=float(self.labelled[self.old :].float().mean()))
         traffic[list(self.may_take)] = 0

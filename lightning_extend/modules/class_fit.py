@@ -14,7 +14,7 @@ from ..solvers.softmax import fit_logistic, fit_softmax
 from . import replay
 from .class_data import Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
-from .containing import ContainmentFit
+from .containing import ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
 from .ranks import gather
@@ -23,7 +23,6 @@ from .views import later_views, views_wanted
 if TYPE_CHECKING:
     from .add_classes import AddClasses
 
-LEAD = 2.0  # Over the old logits, of the least of the new examples, where no old example sets the level.
 CHUNK = 4096
 
 
@@ -59,7 +58,7 @@ def _soften(head: Head, features: Tensor, sample: ClassSample) -> None:
 
 def _solve_rows(module: "AddClasses", head: Head, rows: dict[str, Tensor], tally: Tally) -> None:
     x, y, old, new = rows["x"], rows["y"], rows["old"], len(module.new_classes)
-    labelled, traffic = tally.weights()
+    labelled, traffic = tally.weights(as_given=module.share is not None)
     weight = torch.where(rows["traffic"], traffic[y], (labelled * tally.labelled / tally.viewed.clamp(min=1))[y])
     folds = rows["keys"]
     if (tally.examples[tally.old :] == 1).all():
@@ -78,17 +77,15 @@ def _solve_rows(module: "AddClasses", head: Head, rows: dict[str, Tensor], tally
 
 
 def _contain(module: "AddClasses", containing: ContainmentFit, sample: ClassSample) -> None:
-    assert sample.x is not None and sample.top is not None
+    assert sample.x is not None
     tally, addition, top = containing.tally, module.addition, sample.top
     if module.trainable == "classifier":
         top = F.linear(sample.x, *rows_of(module.model.final_layer, sample.x)).amax(1)
     containing.fit(sample)
     scores = [addition.score([x.to(module.device)], None) + addition.withheld for x in sample.x.split(CHUNK)]
     margins = torch.cat(scores).cpu().float() - top[:, None]
-    if not tally.has_old_rows and not tally.known:
-        # The extension could only tell the new classes apart. Their regions alone stand between them and the old.
-        lift = LEAD - float(margins[sample.y >= tally.old].amax(1).min())
-        addition.calibration.offset.add_(lift)
+    if containing.is_alone:
+        addition.calibration.offset.add_(lift(margins[sample.y >= tally.old].amax(1)))
     else:
         containing.separate(margins, sample.y)
     if not containing.needs_regions and not addition.withheld.any():

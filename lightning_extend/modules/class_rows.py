@@ -54,8 +54,8 @@ class ClassSample(NamedTuple):
     classifier_input: Tensor
     y: Tensor
     keys: Tensor  # Rows of one example share one.
-    x: Tensor | None  # The extension's features and the top old score, in a solved fit.
-    top: Tensor | None
+    top: Tensor  # The top old score.
+    x: Tensor | None  # The extension's features, in a solved fit.
 
     @classmethod
     def of(cls, columns: dict[str, Tensor], module: "AddClasses") -> "ClassSample":
@@ -65,7 +65,7 @@ class ClassSample(NamedTuple):
         shares = gather(_first_of_each(wanted, quotas), module.trainer)
         rows = _first_of_each({name: torch.cat([share[name] for share in shares]) for name in wanted}, quotas)
         classifier_input = rows["classifier_input" if "classifier_input" in rows else "x"]
-        return cls(classifier_input, rows["y"], rows["keys"], rows.get("x"), rows.get("top"))
+        return cls(classifier_input, rows["y"], rows["keys"], rows["top"], rows.get("x"))
 
 
 def _first_of_each(columns: dict[str, Tensor], quotas: Tensor) -> dict[str, Tensor]:

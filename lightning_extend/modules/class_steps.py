@@ -15,7 +15,7 @@ from ..model.losses import MISSING, as_target, task_loss
 from ..model.split import Scores
 from .class_data import Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
-from .containing import ContainmentFit
+from .containing import ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
 from .loaders import train_loader
@@ -51,6 +51,8 @@ class ClassSteps:
             # Below the winning old score, and in the old scores' units, so that a fixed rate can close the gap.
             calibration, competes = module.addition.calibration, module.task == "multiclass"
             calibration.offset.fill_(sample.floor if competes else -2)
+            if self.containing is not None and self.containing.is_alone and self._sample is not None:
+                calibration.offset.fill_(lift(-self._sample.top))
             calibration.scale.fill_(max(1, sample.lead / 2) if competes else 1)
             for parameter in getattr(module.extension, "out", nn.Identity()).parameters():
                 parameter.zero_()
@@ -66,7 +68,7 @@ class ClassSteps:
         module, tally = self.module, self.module.tally()
         columns = _Sampler(module, tally, keeps=module.competes and module.freezes).read(batches)
         module.check_data(tally)
-        self.weight, traffic = (weight.to(module.device) for weight in tally.weights())
+        self.weight, traffic = (weight.to(module.device) for weight in tally.weights(as_given=module.share is not None))
         self.traffic_weight = traffic * float(tally.traffic.sum() / tally.labelled.sum())
         self.has_traffic = bool(tally.traffic.any())
         if module.competes:
@@ -192,6 +194,7 @@ class _Sampler:
             assert features is not None
             check_finite([features], self.data.examples)
             self.data.examples += batch.inputs.size
-            (rows,), _, y, examples = labelled_rows([features], old, labels)
+            (rows,), old, y, examples = labelled_rows([features], old, labels)
             keys, examples = example_keys(batch.host), examples.cpu()
-            self.data.append(classifier_input=rows, y=y, keys=keys[examples], order=draw_order(keys, examples))
+            order, top = draw_order(keys, examples), old.amax(1).float()
+            self.data.append(classifier_input=rows, top=top, y=y, keys=keys[examples], order=order)

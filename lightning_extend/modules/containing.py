@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 # A new class is inseparable from an old one if it takes that class's rows nearly as often as it finds its own.
 NEARLY, FEWEST_ROWS, NOTICED, LEFT = 2 / 3, 20, 0.15, 0.01
 MARGINS = 2**24
+LEAD = 2.0
+
+
+def lift(margins: Tensor) -> float:
+    """What makes every new example beat the old logits, where no old example has set the new logits' level."""
+    return max(0.0, LEAD - float(margins.min()))
 
 
 class ContainmentFit:
@@ -36,6 +42,11 @@ class ContainmentFit:
         self.needs_regions = few or not linear or not bool(tally.defended().all())
         self._inseparable: dict[int, int] = {}
         self._members: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the extension can only tell the new classes apart, so that the regions alone guard the old ones."""
+        return not self.tally.has_old_rows and not any(label < len(self.module.original.base_names or ()) for label in self.tally.known)
 
     @property
     def for_rarity(self) -> float:

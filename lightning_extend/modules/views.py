@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 from .feed import Batch, Feed
 from .loaders import train_loader
 
-ENOUGH_ROWS = 300  # Of one class. More views of it add little.
+ENOUGH_ROWS = 600  # Of one class. More views of it add little.
 MOST_VIEWS = 30
 
 
