@@ -101,6 +101,10 @@ class Table:
                 "Free some space, point TMPDIR at a larger disk, or raise memory=."
             ) from error
 
+    def reserve(self, rows: int) -> None:
+        """Appends rows of zeros, to be filled in later."""
+        self.append(self._like.new_zeros(rows, *self._like.shape[1:]))
+
     def tensor(self) -> Tensor:
         """All the rows. Nothing can be appended afterwards."""
         shape = (self.rows, *self._like.shape[1:])

@@ -38,7 +38,9 @@ def contained_row(
     # The row starts along the class's own direction, and is turned as far as the negatives call for.
     row = embed(members)[:, :-1].mean(0)
     along = members @ row
-    row = row * max(1, STEEPNESS * math.log(len(weight))) * top(members).std(correction=0).clamp(min=0.5) / _spread(along)
+    row = (
+        row * max(1, STEEPNESS * math.log(len(weight))) * top(members).std(correction=0).clamp(min=0.5) / _spread(along)
+    )
     groups = [(rows, total) for rows, total in ((probes, NEGATIVE_WEIGHT), (old_rows, NEGATIVE_WEIGHT)) if len(rows)]
     if groups:
         rows = torch.cat([members, *(rows for rows, _ in groups)])

@@ -28,8 +28,12 @@ PER_APPROACH = 10.5
 PER_CONFIDENCE, USUAL_CONFIDENCE, CONFIDENCE_RANGE = 0.73, 3.5, (-3.0, 8.0)
 PER_LENGTH = 2.6  # A network gives longer features to what it knows.
 DOUBT = 2.75  # Divided by the number of examples.
-PER_COSINE, COSINE, COSINE_SHARE = 20.0, 0.5, 0.9
-# Where the data did show that class, the extension has learnt the border, and only outliers are refused.
+PER_COSINE, COSINE, COSINE_SHARE = 20.0, 0.515, 0.9
+# Where the data did show that class, the extension has learnt the border, and the region gives it more room.
+ALLOWANCE = 3.0
+# Among hundreds of old classes, one always resembles a member of a broad class. Its cosine then has to decide.
+MANY_OLD, BROAD, CROWD_ALLOWANCE = 100, 0.8, 3.0
+# However the odds stand, an outlier is refused.
 OUTLIER, OUTLIER_EXAMPLES = 3.0, 6  # Standard deviations, of which that many examples earn half.
 
 
@@ -132,7 +136,7 @@ class Regions(nn.Module):
 
         reach = OUTLIER * self.examples / (self.examples + OUTLIER_EXAMPLES)
         outlying_cosine = (usual_cosine - reach * cosine_spread).clamp(max=COSINE)
-        loose = torch.minimum(PER_DEVIATION * (reach - deviation), PER_COSINE * (found.cosine - outlying_cosine))
+        inlying = torch.minimum(PER_DEVIATION * (reach - deviation), PER_COSINE * (found.cosine - outlying_cosine))
 
         # A base that is sure of the class's own examples says nothing by being sure.
         confidence = choice.confidence[:, None] - (usual_confidence - USUAL_CONFIDENCE).clamp(min=0)
@@ -141,8 +145,11 @@ class Regions(nn.Module):
         like_old = PER_APPROACH * found.approach + PER_CONFIDENCE * confidence + PER_LENGTH * longer
         # A broad class would reach inputs that share little with it but their blur or their style.
         aligned = PER_COSINE * (found.cosine - (COSINE_SHARE * usual_cosine).clamp(max=COSINE))
-        strict = torch.minimum(START - DOUBT / self.examples + like_new - like_old, aligned)
-        return torch.where(self.defended[choice.winner][:, None] > 0, loose, torch.minimum(strict, loose))
+        crowd = CROWD_ALLOWANCE * min(1, max(0, math.log10(len(self.defended) / MANY_OLD))) * (usual_cosine < BROAD)
+        odds = torch.minimum(START + crowd - DOUBT / self.examples + like_new - like_old, aligned)
+        # Old examples are mostly ones that the base is sure of, so they say least where it is not.
+        allowance = self.defended[choice.winner] * (ALLOWANCE + choice.confidence.relu())
+        return torch.minimum(odds + allowance[:, None], inlying)
 
     @torch.no_grad()
     def fit(

@@ -177,7 +177,7 @@ class AddOutput(Adder):
         rows = data.columns()
         self._calibrate(torch.cat(gather(rows["y"].clone(), self.trainer)), True)
         if not isinstance(extension, Head):
-            data.solve_alone(extension, [])
+            data.solve_alone(extension, rows, [])
             return
         options: dict[str, Any] = {"folds": rows["keys"], "distributed": self.trainer.world_size > 1}
         if self.task == "regression":

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..extensions.head import Head
+from ..graph.modes import full_precision
 from ..model.containment import rows_of
 from ..model.losses import MISSING
 from ..solvers.softmax import fit_logistic, fit_softmax
 from . import replay
 from .class_data import Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
-from .containing import ContainmentFit, lift
+from .containing import BLENDS, STRAYS_WEIGHT, ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
 from .ranks import gather
@@ -23,6 +24,7 @@ from .views import later_views, views_wanted
 if TYPE_CHECKING:
     from .add_classes import AddClasses
 
+STRAYS_TAKEN = 0.03
 CHUNK = 4096
 
 
@@ -30,7 +32,7 @@ def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> Containment
     """Solves the extension, and contains it if its classes compete with a classifier's."""
     collected = _Collected(module)
     collected.read(batches)
-    tally, rows = collected.tally, collected.data.columns()
+    tally, rows = collected.tally, collected.data.columns(spare=BLENDS)
     containing = ContainmentFit(module, tally) if module.competes else None
     sample = ClassSample.of(rows, module) if module.competes else None
     if module.replay:
@@ -40,9 +42,11 @@ def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> Containment
         head.plan.pop("knee", None)
         if containing and sample and containing.needs_regions and module.trainable == "extension":
             _soften(head, rows["x"], sample)
-        _solve_rows(module, head, rows, tally)
+        l2 = _solve_rows(module, head, rows, tally)
+        if containing and sample and containing.needs_strays and l2 is not None:
+            _leave_strays(containing, sample, collected.data, rows, l2)
     else:
-        collected.data.solve_alone(head, module.earlier_extensions)
+        collected.data.solve_alone(head, rows, module.earlier_extensions)
     if containing and sample:
         _contain(module, containing, sample)
     return containing
@@ -56,24 +60,61 @@ def _soften(head: Head, features: Tensor, sample: ClassSample) -> None:
         part.copy_(head.softened(part))
 
 
-def _solve_rows(module: "AddClasses", head: Head, rows: dict[str, Tensor], tally: Tally) -> None:
-    x, y, old, new = rows["x"], rows["y"], rows["old"], len(module.new_classes)
+def _options(module: "AddClasses", rows: dict[str, Tensor], tally: Tally) -> dict[str, Any]:
+    """The solver's weights and folds."""
+    y, folds = rows["y"], rows["keys"]
     labelled, traffic = tally.weights(as_given=module.share is not None)
     weight = torch.where(rows["traffic"], traffic[y], (labelled * tally.labelled / tally.viewed.clamp(min=1))[y])
-    folds = rows["keys"]
     if (tally.examples[tally.old :] == 1).all():
         # No new example can be held out, and the old ones alone would vote for rows that are all bias.
         folds = torch.zeros_like(folds)
-    options: dict[str, Any] = {"weight": weight, "folds": folds, "distributed": module.trainer.world_size > 1}
+    return {"weight": weight, "folds": folds, "distributed": module.trainer.world_size > 1}
+
+
+def _solve_rows(module: "AddClasses", head: Head, rows: dict[str, Tensor], tally: Tally) -> float | None:
+    """Returns the penalty, if it solved against frozen old logits."""
+    x, y, old, new = rows["x"], rows["y"], rows["old"], len(module.new_classes)
+    options = _options(module, rows, tally)
     if module.trainable == "classifier":
         head.set_rows(*fit_all_rows(x, old, y, module.learned["classifier"], new, **options))
     elif tally.has_old_rows:
-        joined = (y - tally.old + 1).clamp(min=0)
-        head.set_rows(*fit_softmax(x, joined, fixed_logits=old, classes=new + 1, **options).parameters())
+        layer: Any = fit_softmax(x, (y - tally.old + 1).clamp(min=0), fixed_logits=old, classes=new + 1, **options)
+        head.set_rows(layer.weight, layer.bias)
+        return layer.l2
     elif new > 1:
         head.set_rows(*fit_softmax(x, (y - tally.old).clamp(min=0), classes=new, **options).parameters())
     else:
         head.set_rows(x.new_zeros(1, x.shape[1]), x.new_zeros(1))
+    return None
+
+
+def _leave_strays(
+    containing: ContainmentFit, sample: ClassSample, data: Extracted, rows: dict[str, Tensor], l2: float
+) -> None:
+    """Solves plain rows again if they take inputs of no class, with made-up ones as further old rows."""
+    module, tally = containing.module, containing.tally
+    head = module.extension
+    assert isinstance(head, Head)
+    with full_precision(sample.top):
+        strays, old = containing.strays(sample)
+        new = F.linear(strays, *(part.to(strays) for part in head.rows()))
+    if (new.amax(1) - containing.for_rarity > old.amax(1)).sum() <= STRAYS_TAKEN * BLENDS:
+        return
+    weight = _options(module, rows, tally)["weight"]
+    total, of_new = (
+        sum(gather(float(part.sum()), module.trainer)) for part in (weight, weight[rows["y"] >= tally.old])
+    )
+    added, mine = STRAYS_WEIGHT * of_new / len(module.new_classes), slice(None if module.global_rank == 0 else 0)
+    layer = fit_softmax(
+        data.extended(rows["x"], strays[mine]),
+        F.pad((rows["y"] - tally.old + 1).clamp(min=0), (0, len(strays[mine]))),
+        l2 * total / (total + added),
+        fixed_logits=torch.cat([rows["old"], old[mine].logsumexp(1, keepdim=True).to(rows["old"])]),
+        weight=F.pad(weight, (0, len(strays[mine])), value=added / len(strays)),
+        classes=len(module.new_classes) + 1,
+        distributed=module.trainer.world_size > 1,
+    )
+    head.set_rows(layer.weight, layer.bias)
 
 
 def _contain(module: "AddClasses", containing: ContainmentFit, sample: ClassSample) -> None:

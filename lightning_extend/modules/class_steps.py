@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..batches import Inputs
 from ..graph.classifier import class_rows
 from ..graph.digest import example_keys
+from ..graph.modes import full_precision
 from ..model.losses import MISSING, as_target, task_loss
 from ..model.split import Scores
 from .class_data import Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
-from .containing import ContainmentFit, lift
+from .containing import STRAYS_WEIGHT, ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
 from .loaders import train_loader
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 NEW_EXAMPLES = 1024  # Of each new class, that meet the base before the steps do.
 OLD_EXAMPLES = 512  # The old classes share these.
+STRAYS = 128  # In each step.
 RECENT_STEPS, RECENT_ROWS = 64, 2048
 
 
@@ -40,6 +43,7 @@ class ClassSteps:
         self.containing: ContainmentFit | None = None
         self._traffic: Iterator[Any] | None = None
         self._sample: ClassSample | None = None
+        self._strays: list[tuple[Tensor, Tensor]] = []
         self._recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=RECENT_STEPS)
         if module.task == "multilabel":
             new = len(module.new_classes)
@@ -73,9 +77,14 @@ class ClassSteps:
         self.has_traffic = bool(tally.traffic.any())
         if module.competes:
             self.containing = ContainmentFit(module, tally)
-            if self.containing.needs_regions and module.freezes:
+            if module.freezes:
                 self._sample = ClassSample.of(columns, module)
             self._contain()
+            if self.containing.needs_strays and self._sample is not None:
+                with full_precision(self._sample.top):
+                    strays, old = self.containing.strays(self._sample)
+                parts = (x.to(module.addition.calibration.scale).split(STRAYS) for x in (strays, old.logsumexp(1)))
+                self._strays = [pair for pair in zip(*parts, strict=True) if len(pair[0])]
 
     def _contain(self) -> None:
         module = self.module
@@ -108,6 +117,8 @@ class ClassSteps:
         joined, labels = module.judged(self._as_fitted(scores), target, inputs)
         loss = task_loss(joined, labels, module.task, self.weight)
         self._note(joined, labels)
+        if self._strays:
+            loss = loss + self._stray_loss()
         if not self.has_traffic:
             return loss
         traffic = module.held_out.traffic
@@ -122,6 +133,12 @@ class ClassSteps:
         self._note(joined, labels)
         loss = loss + task_loss(joined, labels, module.task, self.traffic_weight)
         return loss + module.distillation(scores, batch.inputs)
+
+    def _stray_loss(self) -> Tensor:
+        module, addition = self.module, self.module.addition
+        features, old = self._strays[module.trainer.fit_loop.total_batch_idx % len(self._strays)]
+        new = (addition.score([features], None) + addition.withheld).float().logsumexp(1)
+        return F.softplus(new - old).mean() * STRAYS_WEIGHT / (module.num_old + len(module.new_classes))
 
     def _as_fitted(self, scores: Scores) -> Scores:
         """The extension's own scores. Training must not learn to undo the budget or the containment."""

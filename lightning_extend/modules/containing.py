@@ -14,7 +14,7 @@ from ..graph.modes import full_precision
 from ..model.containment import Containment, rows_of
 from ..model.linear_rows import contained_row
 from ..model.native import is_plain_rows
-from ..model.regions import pair_distance, rank_for
+from ..model.regions import Regions, pair_distance, rank_for
 from .class_data import ENOUGH, Tally
 from .class_rows import ClassSample
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 NEARLY, FEWEST_ROWS, NOTICED, LEFT = 2 / 3, 20, 0.15, 0.01
 MARGINS = 2**24
 LEAD = 2.0
+BLENDS, BLENDED = 1024, 8
+STRAYS_WEIGHT = 3.0  # Together they weigh as much as that many classes.
 
 
 def lift(margins: Tensor) -> float:
@@ -46,7 +48,9 @@ class ContainmentFit:
     @property
     def is_alone(self) -> bool:
         """Whether the extension can only tell the new classes apart, so that the regions alone guard the old ones."""
-        return not self.tally.has_old_rows and not any(label < len(self.module.original.base_names or ()) for label in self.tally.known)
+        return not self.tally.has_old_rows and not any(
+            label < len(self.module.original.base_names or ()) for label in self.tally.known
+        )
 
     @property
     def for_rarity(self) -> float:
@@ -63,8 +67,7 @@ class ContainmentFit:
         if self.needs_regions:
             assert sample is not None
             merges = classifier.route in ("direct", "resized") and is_plain_rows(module.addition, classifier)
-            rows = int(sample.y.bincount()[self.tally.old :].max())
-            shape |= {"rank": rank_for(rows, site["width"]), "native": merges}
+            shape |= {"rank": self._rank(sample), "native": merges}
         fitted = Containment(**shape)
         fitted.lowered.fill_(self.for_rarity)
         if sample is not None and self.needs_regions:
@@ -88,15 +91,53 @@ class ContainmentFit:
         # The base's choice says nothing of a class that was added to it, so an undefended one may lie anywhere.
         if defended[len(regions.defended) :].all():
             regions.defended.copy_(defended[: len(regions.defended)])
+        self._fit_each(regions, sample)
         guarded = (labels < old) & ~torch.isin(labels, torch.tensor(list(self.tally.may_take), dtype=torch.long))
-        usual = pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old])
+        for column in range(len(regions.centres)) if fitted.native else ():
+            row = contained_row(regions, column, features[labels == old + column], features[guarded], *layer)
+            fitted.row_weight[column], fitted.row_bias[column] = row
+        self._members = features[labels >= old], labels[labels >= old] - old
+
+    def _rank(self, sample: ClassSample) -> int:
+        return rank_for(int(sample.y.bincount()[self.tally.old :].max()), sample.classifier_input.shape[1])
+
+    def _fit_each(self, regions: Regions, sample: ClassSample) -> None:
+        features, labels, old = sample.classifier_input.float(), sample.y, self.tally.old
+        layer = rows_of(self.module.model.final_layer, features)
+        lone = (self.tally.examples[old:] == 1).any()
+        usual = pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old]) if lone else None
         for column in range(len(regions.centres)):
             own = labels == old + column
             regions.fit(column, features[own], sample.keys[own], *layer, lone_distance=usual)
-            if fitted.native:
-                row = contained_row(regions, column, features[own], features[guarded], *layer)
-                fitted.row_weight[column], fitted.row_bias[column] = row
-        self._members = features[labels >= old], labels[labels >= old] - old
+
+    @property
+    def needs_strays(self) -> bool:
+        """Whether plain rows must learn to leave strays alone. It takes a base whose scores follow from the layer's."""
+        module = self.module
+        known = module.classifier is not None and module.classifier.route != "indirect"
+        frozen = module.trainable == "extension" and module.addition.reads_classifier_input
+        return not self.needs_regions and known and frozen
+
+    def strays(self, sample: ClassSample) -> tuple[Tensor, Tensor]:
+        """Made-up features of inputs that belong to no class: faint blends of old rows, outside every new region.
+
+        An input that the base does not know gives a little of several classes, and no real old row lies there.
+        Returns them with the base's logits.
+        """
+        features, old, generator = sample.classifier_input.float(), self.tally.old, torch.Generator().manual_seed(0)
+        rows = features[sample.y < old]
+        parts = torch.randint(len(rows), (BLENDS, BLENDED), generator=generator)
+        # A high power leaves one or two rows in a blend, and a low one all of them.
+        powers = torch.randint(1, 12, (BLENDS, 1), generator=generator)
+        shares = F.normalize(torch.rand(parts.shape, generator=generator) ** powers, p=1)
+        strength = 0.1 + 0.9 * torch.rand(BLENDS, 1, generator=generator)
+        blends = (rows[parts] * shares[..., None]).sum(1) * strength
+
+        layer = rows_of(self.module.model.final_layer, features)
+        regions = Regions(len(self.module.new_classes), len(layer[0]), self._rank(sample), features.shape[1])
+        self._fit_each(regions, sample)
+        blends = blends[regions(blends, *layer).amax(1) < 0]
+        return blends, F.linear(blends, *layer)
 
     def separate(self, margins: Tensor, labels: Tensor) -> None:
         """Lowers each class that the extension cannot tell from an old one, until it leaves that class alone.

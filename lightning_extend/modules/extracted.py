@@ -49,15 +49,30 @@ class Extracted:
             # Features and scores may each be most of the data; a label or a key is a few bytes a row.
             self.tables.setdefault(name, Table(self.memory / 2)).append(rows)
 
-    def columns(self) -> dict[str, Tensor]:
-        """This rank's rows. A rank that read no batch gets empty columns of the right kind."""
+    def columns(self, spare: int = 0) -> dict[str, Tensor]:
+        """This rank's rows. A rank that read no batch gets empty columns of the right kind.
+
+        Room is left for ``spare`` more rows of features, which ``extended`` can then add without a copy of the rest.
+        """
+        if "x" in self.tables:
+            self.tables["x"].reserve(spare)
         columns = {name: table.tensor() for name, table in self.tables.items()}
+        if "x" in columns:
+            self._room, columns["x"] = columns["x"], columns["x"][: len(columns["x"]) - spare]
         empty = gather({name: rows[:0].clone() for name, rows in columns.items()}, self.feed.module.trainer)
         return max(empty, key=len) | columns
 
-    def solve_alone(self, extension: Any, earlier: list[Any]) -> None:
+    def extended(self, features: Tensor, more: Tensor) -> Tensor:
+        """The column of features with these rows after it."""
+        if not len(more):
+            return features
+        joined = self._room[: len(features) + len(more)]
+        joined[len(features) :] = more
+        return joined
+
+    def solve_alone(self, extension: Any, rows: dict[str, Tensor], earlier: list[Any]) -> None:
         """For an extension with a ``solve`` of its own, which sees all ranks' rows."""
-        shares, device = gather(self.columns(), self.feed.module.trainer), self.feed.module.device
+        shares, device = gather(rows, self.feed.module.trainer), self.feed.module.device
         x, y, old = (torch.cat([share[name] for share in shares]).to(device) for name in ("x", "y", "old"))
         with full_precision(x):
             extension.solve(x, y, old, earlier)
