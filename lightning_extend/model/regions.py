@@ -19,6 +19,8 @@ NOISE = 1e-5  # Squared distances below this are rounding.
 RIVAL_SHRINKAGE = 10.0
 USUAL_SPREAD, PRIOR_ROWS = 0.4, 3
 LONE_DISTANCE = 0.15
+SATURATION = 3.0  # In units of an input's mean feature.
+STRETCH = 8.0
 
 # The log-odds of being a member, where the base chooses a class that the data did not show.
 START = 3.45
@@ -28,11 +30,11 @@ PER_APPROACH = 10.5
 PER_CONFIDENCE, USUAL_CONFIDENCE, CONFIDENCE_RANGE = 0.73, 3.5, (-3.0, 8.0)
 PER_LENGTH = 2.6  # A network gives longer features to what it knows.
 DOUBT = 2.75  # Divided by the number of examples.
-PER_COSINE, COSINE, COSINE_SHARE = 20.0, 0.515, 0.9
+PER_COSINE, COSINE, COSINE_SHARE = 20.0, 0.41, 0.9
 # Where the data did show that class, the extension has learnt the border, and the region gives it more room.
 ALLOWANCE = 3.0
 # Among hundreds of old classes, one always resembles a member of a broad class. Its cosine then has to decide.
-MANY_OLD, BROAD, CROWD_ALLOWANCE = 100, 0.8, 3.0
+MANY_OLD, BROAD, CROWD_ALLOWANCE = 100, 0.8, 4.0
 # However the odds stand, an outlier is refused.
 OUTLIER, OUTLIER_EXAMPLES = 3.0, 6  # Standard deviations, of which that many examples earn half.
 
@@ -41,24 +43,40 @@ class Evidence(NamedTuple):
     """What is measured of each input, (inputs, classes)."""
 
     log_distance: Tensor  # From the class's centre, in the class's own metric.
-    cosine: Tensor  # With the centre.
     approach: Tensor  # How far it lies along the way from the centre to the old class that the base chose.
 
 
 def embed(features: Tensor) -> Tensor:
     """Features as a direction and a length, in which unrelated inputs are far apart.
 
-    A logarithm keeps a few large features from deciding. Rectified features all share a positive level, which is
+    Large features saturate, so that a few cannot decide. Rectified features all share a positive level, which is
     taken out, except where there are so few features that the level is one of the few things known.
     """
     size = features.abs().mean(-1, keepdim=True) + 1e-12
-    even = features.sign() * (features.abs() / size).log1p()
+    even = (features / (SATURATION * size)).tanh()
     return torch.cat([_direction(even), LENGTH_WEIGHT * size.log()], -1)
 
 
 def _direction(rows: Tensor) -> Tensor:
     width = rows.shape[-1]
     return F.normalize(rows - rows.mean(-1, keepdim=True) * width / (width + 8), dim=-1)
+
+
+def cosines(points: Tensor, others: Tensor, stretch: Tensor) -> Tensor:
+    """Between embedded points, where the directions in ``stretch`` count for more than the rest."""
+
+    def stretched(rows: Tensor) -> Tensor:
+        return F.normalize(torch.cat([rows[:, :-1], rows[:, :-1] @ stretch.T], 1))
+
+    return stretched(points) @ stretched(others).T
+
+
+def _stretch(weight: Tensor) -> Tensor:
+    """The directions that the old classes read. Those that none reads carry style more than content."""
+    rows = weight - weight.mean(0)
+    _, singular, directions = torch.linalg.svd(rows, full_matrices=False)
+    used = singular.square() / (rows.square().sum(1).mean() + 1e-24)
+    return ((1 + STRETCH * used).sqrt() - 1).sqrt()[:, None] * directions
 
 
 class Choice(NamedTuple):
@@ -99,7 +117,7 @@ def measure(points: Tensor, choice: Choice, centres: Tensor, axes: Tensor, varia
     progress = progress - (offset * way * discount).sum(2)
     length = 2 * radius * (radius - overlap) - (way.square() * discount).sum(2)
     approach = progress / length.clamp(min=1e-2)
-    return Evidence((distance.clamp(min=0) + NOISE).log(), toward_centre / radius, approach)
+    return Evidence((distance.clamp(min=0) + NOISE).log(), approach)
 
 
 class Regions(nn.Module):
@@ -109,21 +127,27 @@ class Regions(nn.Module):
     """
 
     centres: Tensor
+    headings: Tensor  # Each centre, drawn towards those of like new classes.
+    kinship: Tensor  # The cosine between a centre and its heading.
     axes: Tensor
     variances: Tensor
     usual: Tensor  # (classes, 3): the mean log-distance, cosine and base's confidence of unseen members.
     spread: Tensor  # (classes, 2): the standard deviation of the first two.
     examples: Tensor
+    stretch: Tensor
     defended: Tensor  # 1 for each of the base's classes that the data showed, else 0.
 
     def __init__(self, classes: int, old: int, rank: int, width: int) -> None:
         super().__init__()
         self.register_buffer("centres", torch.zeros(classes, width + 1))
+        self.register_buffer("headings", torch.zeros(classes, width + 1))
+        self.register_buffer("kinship", torch.ones(classes))
         self.register_buffer("axes", torch.zeros(classes, rank, width + 1))
         self.register_buffer("variances", torch.zeros(classes, rank))
         self.register_buffer("usual", torch.zeros(classes, 3))
         self.register_buffer("spread", torch.ones(classes, 2))
         self.register_buffer("examples", torch.ones(classes))
+        self.register_buffer("stretch", torch.zeros(min(old, width), width))
         self.register_buffer("defended", torch.zeros(old))
 
     def forward(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -132,11 +156,12 @@ class Regions(nn.Module):
         found = measure(points, choice, self.centres, self.axes, self.variances)
         usual_distance, usual_cosine, usual_confidence = self.usual.unbind(1)
         distance_spread, cosine_spread = self.spread.unbind(1)
+        cosine = cosines(points, self.headings, self.stretch) / self.kinship
         deviation = (found.log_distance - usual_distance) / distance_spread
 
         reach = OUTLIER * self.examples / (self.examples + OUTLIER_EXAMPLES)
         outlying_cosine = (usual_cosine - reach * cosine_spread).clamp(max=COSINE)
-        inlying = torch.minimum(PER_DEVIATION * (reach - deviation), PER_COSINE * (found.cosine - outlying_cosine))
+        inlying = torch.minimum(PER_DEVIATION * (reach - deviation), PER_COSINE * (cosine - outlying_cosine))
 
         # A base that is sure of the class's own examples says nothing by being sure.
         confidence = choice.confidence[:, None] - (usual_confidence - USUAL_CONFIDENCE).clamp(min=0)
@@ -144,7 +169,7 @@ class Regions(nn.Module):
         like_new = PER_TIGHTNESS * (-found.log_distance).clamp(max=TIGHTEST) - PER_DEVIATION * deviation
         like_old = PER_APPROACH * found.approach + PER_CONFIDENCE * confidence + PER_LENGTH * longer
         # A broad class would reach inputs that share little with it but their blur or their style.
-        aligned = PER_COSINE * (found.cosine - (COSINE_SHARE * usual_cosine).clamp(max=COSINE))
+        aligned = PER_COSINE * (cosine - (COSINE_SHARE * usual_cosine).clamp(max=COSINE))
         crowd = CROWD_ALLOWANCE * min(1, max(0, math.log10(len(self.defended) / MANY_OLD))) * (usual_cosine < BROAD)
         odds = torch.minimum(START + crowd - DOUBT / self.examples + like_new - like_old, aligned)
         # Old examples are mostly ones that the base is sure of, so they say least where it is not.
@@ -154,17 +179,37 @@ class Regions(nn.Module):
     @torch.no_grad()
     def fit(
         self,
-        column: int,
         features: Tensor,
+        columns: Tensor,
         examples: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         lone_distance: float | None = None,
     ) -> None:
-        """Fits one class. Rows with the same number in ``examples`` are views or parts of one example.
-
-        A single row shows no spread. It borrows ``lone_distance``, the log-distance between members of other classes.
         """
+        Args:
+            columns: Each row's class.
+            examples: Rows with the same number are views or parts of one example.
+            lone_distance: For a class of a single row, the log-distance between members of other classes.
+        """
+        self.stretch.copy_(_stretch(weight))
+        for column in range(len(self.centres)):
+            own = columns == column
+            self._fit_class(column, features[own], examples[own], weight, bias, lone_distance)
+        # What several new classes share, as roses and tulips do, tells them from other inputs best.
+        likeness = cosines(self.centres, self.centres, self.stretch).relu().square()
+        self.headings.copy_(likeness @ F.pad(F.normalize(self.centres[:, :-1]), (0, 1)))
+        self.kinship.copy_(cosines(self.centres, self.headings, self.stretch).diagonal().clamp(min=0.1))
+
+    def _fit_class(
+        self,
+        column: int,
+        features: Tensor,
+        examples: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        lone_distance: float | None,
+    ) -> None:
         points, choice, rank = embed(features), Choice.of(features, weight, bias), self.axes.shape[1]
         self.centres[column], self.axes[column], self.variances[column] = _shape(points, rank)
 
@@ -181,9 +226,9 @@ class Regions(nn.Module):
         unseen = []
         for fold in (groups % FOLDS).unique():
             held = groups % FOLDS == fold
-            shape = (part[None] for part in _shape(points[~held], rank))
-            found = measure(points[held], Choice(*(part[held] for part in choice)), *shape)
-            unseen.append(torch.cat([found.log_distance, found.cosine], 1))
+            centre, axes, variances = (part[None] for part in _shape(points[~held], rank))
+            found = measure(points[held], Choice(*(part[held] for part in choice)), centre, axes, variances)
+            unseen.append(torch.cat([found.log_distance, cosines(points[held], centre, self.stretch)], 1))
         figures, count = torch.cat(unseen), int(groups.max())
         prior = figures.new_tensor([USUAL_SPREAD, USUAL_SPREAD / 3])
         variance = (count * figures.var(0) + PRIOR_ROWS * prior.square()) / (count + PRIOR_ROWS)
@@ -191,7 +236,7 @@ class Regions(nn.Module):
         self.spread[column] = variance.sqrt().clamp(max=1)
 
     def forget(self, column: int) -> None:
-        for statistic in (self.centres, self.axes, self.variances, self.usual):
+        for statistic in (self.centres, self.headings, self.axes, self.variances, self.usual):
             statistic[column] = 0
         self.spread[column] = 1
 

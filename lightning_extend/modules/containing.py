@@ -91,7 +91,7 @@ class ContainmentFit:
         # The base's choice says nothing of a class that was added to it, so an undefended one may lie anywhere.
         if defended[len(regions.defended) :].all():
             regions.defended.copy_(defended[: len(regions.defended)])
-        self._fit_each(regions, sample)
+        self._fit_shapes(regions, sample)
         guarded = (labels < old) & ~torch.isin(labels, torch.tensor(list(self.tally.may_take), dtype=torch.long))
         for column in range(len(regions.centres)) if fitted.native else ():
             row = contained_row(regions, column, features[labels == old + column], features[guarded], *layer)
@@ -101,14 +101,13 @@ class ContainmentFit:
     def _rank(self, sample: ClassSample) -> int:
         return rank_for(int(sample.y.bincount()[self.tally.old :].max()), sample.classifier_input.shape[1])
 
-    def _fit_each(self, regions: Regions, sample: ClassSample) -> None:
+    def _fit_shapes(self, regions: Regions, sample: ClassSample) -> None:
         features, labels, old = sample.classifier_input.float(), sample.y, self.tally.old
         layer = rows_of(self.module.model.final_layer, features)
         lone = (self.tally.examples[old:] == 1).any()
         usual = pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old]) if lone else None
-        for column in range(len(regions.centres)):
-            own = labels == old + column
-            regions.fit(column, features[own], sample.keys[own], *layer, lone_distance=usual)
+        new = labels >= old
+        regions.fit(features[new], labels[new] - old, sample.keys[new], *layer, lone_distance=usual)
 
     @property
     def needs_strays(self) -> bool:
@@ -135,7 +134,7 @@ class ContainmentFit:
 
         layer = rows_of(self.module.model.final_layer, features)
         regions = Regions(len(self.module.new_classes), len(layer[0]), self._rank(sample), features.shape[1])
-        self._fit_each(regions, sample)
+        self._fit_shapes(regions, sample)
         blends = blends[regions(blends, *layer).amax(1) < 0]
         return blends, F.linear(blends, *layer)
 
