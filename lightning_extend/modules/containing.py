@@ -26,7 +26,7 @@ NEARLY, FEWEST_ROWS, NOTICED, LEFT = 2 / 3, 20, 0.15, 0.01
 MARGINS = 2**24
 LEAD = 2.0
 BLENDS, BLENDED = 1024, 8
-STRAYS_WEIGHT = 3.0  # Together they weigh as much as that many classes.
+STRAYS_WEIGHT = 1.5  # Together they weigh as much as that many classes.
 
 
 def lift(margins: Tensor) -> float:
@@ -135,6 +135,7 @@ class ContainmentFit:
         layer = rows_of(self.module.model.final_layer, features)
         regions = Regions(len(self.module.new_classes), len(layer[0]), self._rank(sample), features.shape[1])
         self._fit_shapes(regions, sample)
+        regions.defended.fill_(1)
         blends = blends[regions(blends, *layer).amax(1) < 0]
         return blends, F.linear(blends, *layer)
 
