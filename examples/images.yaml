@@ -1,6 +1,6 @@
 # An ImageNet ResNet-18 gains four flowers. Run: lightning-extend fit --config examples/images.yaml
 # flowers/ holds TensorFlow's flower photos (tensorflow.org/datasets/catalog/tf_flowers), one folder per class.
-# Its fifth class, daisy, is ImageNet's class 985: those photos show the new classes what to leave alone.
+# Its fifth class, daisy, is ImageNet's class 985: the base calls many of the others daisies, so it needs examples.
 output: runs/flowers
 
 model:
