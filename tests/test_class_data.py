@@ -99,6 +99,7 @@ def test_fixed_data_are_read_once_however_many_epochs(tolerant):
 
 
 NUMBERINGS = {
+    "only the last one moves": [0, 1, 2, 3, 4, 5, 6, 7, 9, 8],
     "shuffled": [3, 7, 0, 9, 5, 1, 8, 2, 4, 6],
     "the new name sorts first": [1, 2, 3, 4, 5, 6, 7, 8, 9, 0],
     "only the last few move": [0, 1, 2, 3, 4, 5, 7, 8, 9, 6],

@@ -30,6 +30,7 @@ CHUNK = 4096
 
 def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> ContainmentFit | None:
     """Solves the extension, and contains it if its classes compete with a classifier's."""
+    module.extension.plan.pop("knee", None)  # An earlier fit may have set it.
     collected = _Collected(module)
     collected.read(batches)
     tally, rows = collected.tally, collected.data.columns(spare=BLENDS)
@@ -39,7 +40,6 @@ def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> Containment
         labels = rows["y"].masked_fill(rows["traffic"], MISSING)
         replay.store(module.model, rows["x"], labels, rows["keys"], module.replay, module.trainer)
     if isinstance(head := module.extension, Head):
-        head.plan.pop("knee", None)
         if containing and sample and containing.needs_regions and module.trainable == "extension":
             _soften(head, rows["x"], sample)
         l2 = _solve_rows(module, head, rows, tally)

@@ -40,7 +40,7 @@ class ContainmentFit:
     def __init__(self, module: "AddClasses", tally: Tally) -> None:
         self.module, self.tally = module, tally
         extension, few = module.extension, bool((tally.examples[tally.old :] < ENOUGH).any())
-        linear = type(extension) is Head and not extension.hidden
+        linear = type(extension) is Head and not extension.hidden and "knee" not in extension.plan
         self.needs_regions = few or not linear or not bool(tally.defended().all())
         self._inseparable: dict[int, int] = {}
         self._members: tuple[Tensor, Tensor] | None = None
