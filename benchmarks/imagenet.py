@@ -11,13 +11,13 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import lightning_extend as lx
 from lightning_extend.cli import main as command
-from lightning_extend.model.containment import uncontained
 
 from .draws import markdown
 
@@ -40,18 +40,33 @@ def models(base: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 raise RuntimeError(f"The job {name!r} failed.")
             module = lx.load("runs/flowers/extension", base)
             native = None if "Prototypes" in name else module.export(native=True)
-        yield name, (model := module.export())
+        if name == "default":
+            data = lx.data.ImageFolder("flowers/train")
+            data.attach(module)
+            yield "linear rows with no containment", plain_rows(base, tensors(data.train_dataloader()))
+        yield name, module.export()
         if native is not None:
             yield f"{name}, native export", native
-        if name == "default":
-            with uncontained(model):
-                yield "default, without its regions", model
+
+
+@torch.no_grad()
+def plain_rows(base: Any, train: list[tuple[Tensor, Tensor]]) -> nn.Module:
+    """What linear rows do, solved on the same photos with no containment."""
+    features = torch.cat([base.forward_head(base.forward_features(x), pre_logits=True) for x, _ in train])
+    rows = lx.fit_softmax(features, torch.cat([y for _, y in train]), fixed_logits=base.fc(features))
+    wide: Any = lx.widen(base, len(rows.weight))
+    wide.fc.weight[OLD:], wide.fc.bias[OLD:] = rows.weight, rows.bias
+    return wide
 
 
 def photos(folder: str, model: nn.Module) -> list[tuple[Tensor, Tensor]]:
     data = lx.data.ImageFolder(test=folder)
     data.attach(model)
-    return [(batch["pixel_values"], batch["labels"]) for batch in data.test_dataloader()]
+    return tensors(data.test_dataloader())
+
+
+def tensors(loader: Any) -> list[tuple[Tensor, Tensor]]:
+    return [(batch["pixel_values"], batch["labels"]) for batch in loader]
 
 
 @torch.no_grad()
@@ -73,7 +88,7 @@ def main() -> None:
         before, labels = decisions(base, imagenet)
         rows = [["the base", "", "", "", f"{(before == labels).float().mean():.1%}"]]
         for name, model in models(base):
-            flowers = flowers or photos("flowers/test", model)
+            flowers = flowers or photos("flowers/test", lx.load("runs/flowers/extension", base))
             (found, kinds), (after, _) = decisions(model, flowers), decisions(model, imagenet)
             shares = [found == kinds, (found == kinds)[kinds >= OLD], after >= OLD, after == labels]
             rows.append([name, *(f"{share.float().mean():.1%}" for share in shares)])

@@ -16,7 +16,7 @@ from ..errors import ExtendError
 from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension
 from ..extensions.head import Head, per_score
-from ..graph.classifier import class_axis
+from ..graph.classifier import class_axis, resized
 from ..graph.survey import canonical
 from .containment import Containment, contained
 from .losses import Task
@@ -159,10 +159,13 @@ class Addition(nn.Module):
     def contain(self, new: Tensor, base: Tensor, classifier_input: Tensor, classifier: nn.Module) -> Tensor:
         """The extension's scores, held below the ``base``'s best outside their classes' regions."""
         assert self.containment is not None
-        membership = self._without_removed(self.containment.membership(classifier_input, classifier))
+        membership = resized(self._without_removed(self.containment.membership(classifier_input, classifier)), base)
         # The budget comes last, so that it lowers every score by the same amount.
-        shift = self.calibration.shift
-        return contained(new + shift, membership, base, several=self.layout.outputs > 1) - shift
+        shift, top = self.calibration.shift, base.amax(class_axis(base), keepdim=True).to(new.dtype)
+        lead = resized(new, base) + shift
+        if not self.containment.relative:
+            lead = lead - top
+        return top + contained(lead, membership, several=self.layout.outputs > 1) - shift
 
     def _without_removed(self, scores: Tensor) -> Tensor:
         if not self.layout.removed:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graph.classifier import class_axis, resized
+from ..graph.classifier import class_axis
 from ..graph.modes import full_precision
 from .regions import Regions
 
@@ -20,6 +20,7 @@ class Containment(nn.Module):
     Args:
         rank: The number of axes of each region, or None for no regions.
         native: Whether there are linear rows for a native export.
+        relative: Whether the extension gives each class's lead over the base's best logit, and not a logit.
 
     Attributes:
         lowered: What each class's logit gives up for being rare, or for being inseparable from an old class.
@@ -32,11 +33,11 @@ class Containment(nn.Module):
     row_shift: Tensor
     recall: Tensor
 
-    def __init__(self, classes: int, old: int, width: int, rank: int | None, native: bool) -> None:
+    def __init__(self, classes: int, old: int, width: int, rank: int | None, native: bool, relative: bool) -> None:
         super().__init__()
         self.register_buffer("lowered", torch.zeros(classes))
         self.regions = None if rank is None else Regions(classes, old, rank, width)
-        self.native, self.active = native, True
+        self.native, self.relative, self.active = native, relative, True
         if native:
             self.register_buffer("row_weight", torch.zeros(classes, width))
             self.register_buffer("row_bias", torch.zeros(classes))
@@ -83,15 +84,13 @@ def rows_of(classifier: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
     return classifier.weight.detach().flatten(1).to(like), bias
 
 
-def contained(new: Tensor, membership: Tensor, base: Tensor, several: bool) -> Tensor:
-    """New scores that beat the ``base``'s best only where the extension and the region agree.
+def contained(lead: Tensor, membership: Tensor, several: bool) -> Tensor:
+    """Each new class's lead over the base's best logit. It is positive only where the extension and region agree.
 
-    Each score depends on its own class alone, so that one can be removed without moving the others.
+    It depends on its own class alone, so that one class can be removed without moving the others.
     """
-    top = base.amax(class_axis(base), keepdim=True).to(new.dtype)
-    lead, membership = resized(new, base) - top, resized(membership, base)
     least = torch.minimum(lead, membership)
     if not several:
-        return top + least
+        return least
     # Within their regions the extension chooses among the classes, which it does better than the regions do.
-    return top + least.clamp(max=0) + lead.relu() * (membership.relu() / EDGE).tanh()
+    return least.clamp(max=0) + lead.relu() * (membership.relu() / EDGE).tanh()

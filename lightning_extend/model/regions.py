@@ -33,8 +33,6 @@ DOUBT = 2.75  # Divided by the number of examples.
 PER_COSINE, COSINE, COSINE_SHARE = 20.0, 0.41, 0.9
 # Where the data did show that class, the extension has learnt the border, and the region gives it more room.
 ALLOWANCE = 3.0
-# The more old classes there are, the likelier it is that one of them resembles a true member.
-MANY_OLD, CROWD_ALLOWANCE = 100, 1.0  # The allowance is whole at ten times that many.
 # However the odds stand, an outlier is refused.
 OUTLIER, OUTLIER_EXAMPLES = 3.0, 6  # Standard deviations, of which that many examples earn half.
 
@@ -170,8 +168,7 @@ class Regions(nn.Module):
         like_old = PER_APPROACH * found.approach + PER_CONFIDENCE * confidence + PER_LENGTH * longer
         # A broad class would reach inputs that share little with it but their blur or their style.
         aligned = PER_COSINE * (cosine - (COSINE_SHARE * usual_cosine).clamp(max=COSINE))
-        crowd = CROWD_ALLOWANCE * min(1, max(0, math.log10(len(self.defended) / MANY_OLD)))
-        odds = torch.minimum(START + crowd - DOUBT / self.examples + like_new - like_old, aligned)
+        odds = torch.minimum(START - DOUBT / self.examples + like_new - like_old, aligned)
         # Old examples are mostly ones that the base is sure of, so they say least where it is not.
         allowance = self.defended[choice.winner] * (ALLOWANCE + choice.confidence.relu())
         return torch.minimum(odds + allowance[:, None], inlying)

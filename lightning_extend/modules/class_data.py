@@ -109,8 +109,13 @@ class Tally:
         return (self.labelled + traffic)[: self.old]
 
     @property
+    def old_shown(self) -> int:
+        """How many old classes have a row."""
+        return int(self._guarding(self.traffic).count_nonzero())
+
+    @property
     def has_old_rows(self) -> bool:
-        return bool(self._guarding(self.traffic).any())
+        return self.old_shown > 0
 
     def defended(self) -> Tensor:
         """Which old classes the extension has seen enough of to leave them alone."""

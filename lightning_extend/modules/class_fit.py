@@ -42,7 +42,9 @@ def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> Containment
     if isinstance(head := module.extension, Head):
         if containing and sample and containing.needs_regions and module.trainable == "extension":
             _soften(head, rows["x"], sample)
-        l2 = _solve_rows(module, head, rows, tally)
+            # Against a lone look-alike, the base's logits for all the other classes are only noise.
+            containing.relative = tally.old_shown == 1 and not tally.traffic.any()
+        l2 = _solve_rows(module, head, rows, tally, relative=containing is not None and containing.relative)
         if containing and sample and containing.needs_strays and l2 is not None:
             _leave_strays(containing, sample, collected.data, rows, l2)
     else:
@@ -71,12 +73,17 @@ def _options(module: "AddClasses", rows: dict[str, Tensor], tally: Tally) -> dic
     return {"weight": weight, "folds": folds, "distributed": module.trainer.world_size > 1}
 
 
-def _solve_rows(module: "AddClasses", head: Head, rows: dict[str, Tensor], tally: Tally) -> float | None:
+def _solve_rows(
+    module: "AddClasses", head: Head, rows: dict[str, Tensor], tally: Tally, relative: bool
+) -> float | None:
     """Returns the penalty, if it solved against frozen old logits."""
     x, y, old, new = rows["x"], rows["y"], rows["old"], len(module.new_classes)
     options = _options(module, rows, tally)
     if module.trainable == "classifier":
         head.set_rows(*fit_all_rows(x, old, y, module.learned["classifier"], new, **options))
+    elif relative:
+        weight, bias = fit_softmax(x, (y - tally.old + 1).clamp(min=0), classes=new + 1, **options).parameters()
+        head.set_rows(weight[1:] - weight[0], bias[1:] - bias[0])
     elif tally.has_old_rows:
         layer: Any = fit_softmax(x, (y - tally.old + 1).clamp(min=0), fixed_logits=old, classes=new + 1, **options)
         head.set_rows(layer.weight, layer.bias)
@@ -122,6 +129,8 @@ def _contain(module: "AddClasses", containing: ContainmentFit, sample: ClassSamp
     tally, addition, top = containing.tally, module.addition, sample.top
     if module.trainable == "classifier":
         top = F.linear(sample.x, *rows_of(module.model.final_layer, sample.x)).amax(1)
+    if containing.relative:
+        top = torch.zeros_like(top)
     containing.fit(sample)
     scores = [addition.score([x.to(module.device)], None) + addition.withheld for x in sample.x.split(CHUNK)]
     margins = torch.cat(scores).cpu().float() - top[:, None]

@@ -42,6 +42,7 @@ class ContainmentFit:
         extension, few = module.extension, bool((tally.examples[tally.old :] < ENOUGH).any())
         linear = type(extension) is Head and not extension.hidden and "knee" not in extension.plan
         self.needs_regions = few or not linear or not bool(tally.defended().all())
+        self.relative = False  # A solver sets it.
         self._inseparable: dict[int, int] = {}
         self._members: tuple[Tensor, Tensor] | None = None
 
@@ -63,7 +64,8 @@ class ContainmentFit:
         module, new = self.module, len(self.module.new_classes)
         classifier, site = module.classifier, module.addition.layout.classifier_input
         assert classifier is not None and site is not None
-        shape = {"classes": new, "old": classifier.classes, "width": site["width"], "rank": None, "native": False}
+        shape = {"classes": new, "old": classifier.classes, "width": site["width"], "relative": self.relative}
+        shape |= {"rank": None, "native": False}
         if self.needs_regions:
             assert sample is not None
             merges = classifier.route in ("direct", "resized") and is_plain_rows(module.addition, classifier)
