@@ -81,6 +81,8 @@ class Budget(Result):
         sentences.append(
             f"Measured on the {self.examples:,} old rows that chose the shift, {now.rate:.2%} are taken{worst}."
         )
+        if now.recall < 0.75 * before.recall:
+            sentences.append("The budget costs more than a quarter of the recall.")
         if self.untested:
             sentences.append(f"Old classes untested: {len(self.untested):,}.")
         return " ".join(sentences)
@@ -148,8 +150,10 @@ def calibrate_budget(
         confidence: The chance, over calibration sets, that the limit holds.
         traffic: Joined logits of unseen inputs that belong to no new class.
     """
-    labelled = Margins.of(scores, num_old, labels)
-    unlabelled = Margins.joined([]) if traffic is None else Margins.of(traffic, num_old)
+    labelled = Margins.of(scores, num_old, torch.arange(len(scores)), labels)
+    unlabelled = (
+        Margins.joined([]) if traffic is None else Margins.of(traffic, num_old, -1 - torch.arange(len(traffic)))
+    )
     return budget_for(labelled, unlabelled, num_old, limit, class_names, confidence)
 
 
@@ -193,9 +197,10 @@ def _sources(old: Margins, traffic: Margins, limit: float, confidence: float) ->
     needed, both = examples_needed(limit, confidence), Margins.joined([old, traffic])
     if both.count_examples < needed:
         raise ExtendError(
-            f"A budget of {100 * limit:g}% at {100 * confidence:g}% confidence needs at least {needed:,} old examples "
+            f"A budget of {100 * limit:g}% at {100 * confidence:g}% confidence needs at least {needed:,} old "
+            f"examples "
             f"that are held out, as validation rows or old traffic, and there are {both.count_examples:,}. "
-            "Add some, or raise max_cannibalisation."
+            "Copies count once. Add some, or raise max_cannibalisation."
         )
     kinds = {"old examples": old, "inputs like the old traffic": traffic}
     enough = {name: rows for name, rows in kinds.items() if rows.count_examples >= needed}
@@ -206,13 +211,13 @@ def _bound(rows: Margins, limit: float, confidence: float) -> float:
     """The lowest shift at which so few of these rows are taken that the true rate is within the limit."""
     leads, order = rows.lead.sort(descending=True)
     _, example, sizes = rows.examples.unique(return_inverse=True, return_counts=True)
-    if len(sizes) == len(leads):
-        allowed = _allowed(len(leads), limit, confidence)
-    else:
-        # The positions of one example rise and fall together, so only whole examples count as draws.
+    # Copies of an example rise and fall together, as do its positions, so only whole examples count as draws.
+    if rows.dense:
         share = _allowed_share(len(sizes), limit, confidence)
-        by_example = (1 / sizes[example[order]].double()).cumsum(0) / len(sizes)
-        allowed = min(int((by_example <= share).sum()), int(share * len(leads)))
+    else:
+        share = _allowed(len(sizes), limit, confidence) / len(sizes)
+    by_example = (1 / sizes[example[order]].double()).cumsum(0) / len(sizes)
+    allowed = min(int((by_example <= share + 1e-9).sum()), int(share * len(leads) + 1e-6))
     # The row at the bound must stay old however the subtraction rounds. A tie goes to the old class, as in argmax.
     return float(leads[allowed]) + rows.rounding
 

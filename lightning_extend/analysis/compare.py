@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..batches import ModelIO, one_loader
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_axis
+from ..graph.digest import example_keys
 from ..graph.modes import device_of, evaluating, unwrapped
 from ..graph.pooling import token_mask
 from ..metrics import Cannibalisation, LogitDrift
@@ -140,7 +141,8 @@ def _traffic_taken(new: nn.Module, traffic: Any, num_old: int, order: list[int] 
         if classes_last(scores).shape[-1] == num_old:
             raise ExtendError("The new model has no new class, so nothing can take traffic. Drop traffic=.")
         scores = scores if order is None else reordered(scores, None, order, False)[0]
-        parts.append(Margins.of(scores, num_old, real=token_mask(scores, mask)))
+        keys = example_keys(io.get_inputs(batch, io.get_model(new)))
+        parts.append(Margins.of(scores, num_old, keys, real=token_mask(scores, mask)))
     if (taken := TrafficTaken.of(Margins.joined(parts))) is None:
         raise ExtendError("traffic= gave no examples. Give some, or leave it out.")
     return taken

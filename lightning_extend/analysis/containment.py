@@ -7,6 +7,8 @@ from ..errors import listing
 from ..reporting.result import Result, Status, Table, shorten
 from .traffic import KEY, TrafficTaken
 
+LITTLE = 0.25
+
 
 class NewClass(NamedTuple):
     name: str
@@ -14,6 +16,7 @@ class NewClass(NamedTuple):
     views: int
     lowered: float
     inseparable: str | None  # An old class that the extension could not tell it from.
+    finds: float | None  # Of its own training rows, at most.
 
 
 @dataclass(repr=False)
@@ -32,7 +35,7 @@ class ContainmentResult(Result):
     def matters(self) -> bool:
         """Whether there is more to say than that the rows are plain."""
         changed = any(new.lowered or new.views > 1 for new in self.classes)
-        return self.regions or changed or self.traffic is not None
+        return self.regions or changed or self.traffic is not None or bool(self.faint())
 
     def warnings(self) -> list[str]:
         return [
@@ -43,11 +46,19 @@ class ContainmentResult(Result):
             if new.inseparable is not None
         ]
 
+    def faint(self) -> list[str]:
+        return [
+            f"{shorten(new.name, 40)!r} finds only about {new.finds:.0%} of its own training examples. Gradient steps "
+            "may need more epochs, a budget or share= may be too tight, or the old data may hold examples of it."
+            for new in self.classes
+            if new.inseparable is None and new.finds is not None and new.finds < LITTLE
+        ]
+
     def status(self) -> Status:
-        return "warn" if self.warnings() else "info"
+        return "warn" if self.warnings() or self.faint() else "info"
 
     def verdict(self) -> str:
-        sentences = self.warnings()[:3]
+        sentences = (self.warnings() + self.faint())[:3]
         if self.regions:
             sentences.append("Each new class is held to a region around its own examples.")
         else:
@@ -65,4 +76,6 @@ class ContainmentResult(Result):
     def table(self) -> Table:
         rows = sorted(self.classes, key=lambda new: new.inseparable is None)
         columns = ["class", "examples", "views of each", "lowered by", "inseparable from"]
-        return Table(columns, rows, brief=12, detail=[] if self.warnings() else columns[-1:])
+        return Table(
+            columns, [row[: len(columns)] for row in rows], brief=12, detail=[] if self.warnings() else columns[-1:]
+        )

@@ -18,12 +18,15 @@ class Margins(NamedTuple):
     lead: Tensor
     winner: Tensor  # The best new class's id.
     labels: Tensor
-    examples: Tensor  # Tokens or pixels of one example share a number.
+    examples: Tensor  # Copies of an example, and its tokens or pixels, share a number.
+    dense: bool  # Whether the rows are tokens or pixels.
     rounding: float  # By how much subtracting a shift from the scores may err.
 
     @classmethod
-    def of(cls, scores: Tensor, num_old: int, labels: Tensor | None = None, real: Tensor | None = None) -> "Margins":
-        """Of joined scores. Rows with a negative label, or that are not ``real``, are left out."""
+    def of(
+        cls, scores: Tensor, num_old: int, keys: Tensor, labels: Tensor | None = None, real: Tensor | None = None
+    ) -> "Margins":
+        """``keys`` has one for each example. Rows with a negative label, or that are not ``real``, are left out."""
         scores = scores.detach().movedim(class_axis(scores), -1)
         if not 0 < num_old < scores.shape[-1] or (labels is not None and labels.shape != scores.shape[:-1]):
             raise ExtendError(
@@ -40,24 +43,31 @@ class Margins(NamedTuple):
             raise ExtendError(f"A held-out score is NaN or infinite, or a label is above {scores.shape[-1] - 1}.")
         size = float((top_old.abs() + top_new.abs()).max()) if kept.any() else 0.0
         rounding = max(torch.finfo(scores.dtype).eps, 1e-6) * size + 1e-12
-        return cls(top_new - top_old, winner[kept] + num_old, labels[kept], kept.nonzero()[:, 0], rounding)
+        return cls(
+            top_new - top_old,
+            winner[kept] + num_old,
+            labels[kept],
+            keys[kept.nonzero()[:, 0]],
+            scores.ndim > 2,
+            rounding,
+        )
 
     @classmethod
     def joined(cls, parts: Sequence["Margins"]) -> "Margins":
-        none, start, examples = torch.empty(0, dtype=torch.long), 0, []
-        for part in parts:
-            examples.append(part.examples + start)
-            start = int(examples[-1].max()) + 1 if len(part.examples) else start
+        none = torch.empty(0, dtype=torch.long)
         return cls(
             torch.cat([none.double(), *(part.lead for part in parts)]),
             torch.cat([none, *(part.winner for part in parts)]),
             torch.cat([none, *(part.labels for part in parts)]),
-            torch.cat([none, *examples]),
+            torch.cat([none, *(part.examples for part in parts)]),
+            any(part.dense for part in parts),
             max((part.rounding for part in parts), default=0.0),
         )
 
     def where(self, kept: Tensor) -> "Margins":
-        return Margins(self.lead[kept], self.winner[kept], self.labels[kept], self.examples[kept], self.rounding)
+        return Margins(
+            self.lead[kept], self.winner[kept], self.labels[kept], self.examples[kept], self.dense, self.rounding
+        )
 
     @property
     def count_examples(self) -> int:

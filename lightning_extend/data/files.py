@@ -250,8 +250,12 @@ class FileData(LightningDataModule):
         return self.loader(self.ordered(examples)) if examples else None
 
     def held_out_traffic_dataloader(self, split: str) -> DataLoader[Any] | None:
-        """The rows of val or test that belong to no class."""
-        return self.loader(self.ordered(examples)) if (examples := self.classless(split)) else None
+        """The rows of val or test that belong to no class, without those that a fit may have been given."""
+        examples = self.classless(split)
+        given = [name for name in ("train", "old_traffic") if examples and self.sources[name]]
+        trained = {row.content_key for name in given for row in self.rows(name)}
+        examples = [example for example in examples if example[0].content_key not in trained]
+        return self.loader(self.ordered(examples)) if examples else None
 
 
 def _sources(sources: Any) -> list[tuple[Path, str | None]]:

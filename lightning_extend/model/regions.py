@@ -19,6 +19,7 @@ NOISE = 1e-5  # Squared distances below this are rounding.
 RIVAL_SHRINKAGE = 10.0
 USUAL_SPREAD, PRIOR_ROWS = 0.4, 3
 LONE_DISTANCE = 0.15
+FEW, FEW_DISTANCE = 3, 0.5
 SATURATION = 3.0  # In units of an input's mean feature.
 STRETCH = 8.0
 
@@ -181,18 +182,18 @@ class Regions(nn.Module):
         examples: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        lone_distance: float | None = None,
+        pair_distance: float | None = None,
     ) -> None:
         """
         Args:
             columns: Each row's class.
             examples: Rows with the same number are views or parts of one example.
-            lone_distance: For a class of a single row, the log-distance between members of other classes.
+            pair_distance: The usual log-distance between two members of an old class, to guide a class of few examples.
         """
         self.stretch.copy_(_stretch(weight))
         for column in range(len(self.centres)):
             own = columns == column
-            self._fit_class(column, features[own], examples[own], weight, bias, lone_distance)
+            self._fit_class(column, features[own], examples[own], weight, bias, pair_distance)
         # What several new classes share, as roses and tulips do, tells them from other inputs best.
         likeness = cosines(self.centres, self.centres, self.stretch).relu().square()
         self.headings.copy_(likeness @ F.pad(F.normalize(self.centres[:, :-1]), (0, 1)))
@@ -205,7 +206,7 @@ class Regions(nn.Module):
         examples: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        lone_distance: float | None,
+        pair_distance: float | None,
     ) -> None:
         points, choice, rank = embed(features), Choice.of(features, weight, bias), self.axes.shape[1]
         self.centres[column], self.axes[column], self.variances[column] = _shape(points, rank)
@@ -215,9 +216,10 @@ class Regions(nn.Module):
         self.examples[column] = len(distinct)
         if len(distinct) == 1:
             groups = torch.arange(len(points), device=points.device)
+        # Training has drawn each old class together, so a new one is no tighter than they are.
+        expected = max(_lone_distance(features[0], weight), -math.inf if pair_distance is None else pair_distance)
         if (points == points[0]).all():
-            distance = _lone_distance(features[0], weight) if lone_distance is None else lone_distance
-            self.usual[column] = points.new_tensor([distance, 1 - math.exp(distance) / 2, choice.confidence[0]])
+            self.usual[column] = points.new_tensor([expected, 1 - math.exp(expected) / 2, choice.confidence[0]])
             self.spread[column] = points.new_tensor([USUAL_SPREAD, USUAL_SPREAD / 3])
             return
         unseen = []
@@ -231,6 +233,11 @@ class Regions(nn.Module):
         variance = (count * figures.var(0) + PRIOR_ROWS * prior.square()) / (count + PRIOR_ROWS)
         self.usual[column] = torch.cat([figures.mean(0), choice.confidence.mean()[None]])
         self.spread[column] = variance.sqrt().clamp(max=1)
+        if len(distinct) == 1:  # Its views lie closer together than a class does.
+            self.usual[column, 0].clamp_(min=expected)
+            self.usual[column, 1].clamp_(max=1 - math.exp(expected) / 2)
+        elif len(distinct) <= FEW:  # Two odd examples must not make a region that holds everything.
+            self.usual[column, 0].clamp_(max=max(expected, math.log(FEW_DISTANCE)))
 
     def forget(self, column: int) -> None:
         for statistic in (self.centres, self.headings, self.axes, self.variances, self.usual):
@@ -243,7 +250,7 @@ def rank_for(rows: int, width: int) -> int:
     return max(1, min(RANK, rows // ROWS_PER_DIRECTION, width))
 
 
-def pair_distance(features: Tensor, labels: Tensor, examples: Tensor) -> float | None:
+def usual_pair_distance(features: Tensor, labels: Tensor, examples: Tensor) -> float | None:
     """The usual log-distance between two examples of one class, from rows sorted by class. None without a pair."""
     pairs = (labels.diff() == 0) & (examples.diff() != 0)
     if not pairs.any():

@@ -1,9 +1,7 @@
 """More classes for a classifier."""
 
 import copy
-from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
@@ -41,7 +39,7 @@ from .class_steps import ClassSteps
 from .containing import ContainmentFit
 from .feed import Batch, CacheMode
 from .held_out import HeldOut
-from .loaders import precision, train_loader
+from .loaders import precision
 from .optimizers import LRSchedulerCallable, OptimizerCallable
 from .sample import Sample
 
@@ -181,15 +179,10 @@ class AddClasses(Adder):
 
     def options(self) -> dict[str, Any]:
         may_take = [self.may_take] if isinstance(self.may_take, str) else list(self.may_take)
-        return (
-            super().options()
-            | {
-                "max_cannibalisation": self.max_cannibalisation,
-                "may_take": may_take,
-                "replay": self.replay,
-            }
-            | ({} if self.share is None else {"share": self.share})
-        )
+        own = {"max_cannibalisation": self.max_cannibalisation, "may_take": may_take, "replay": self.replay}
+        if self.share is not None:  # Format 1 has no such key.
+            own["share"] = self.share
+        return super().options() | own
 
     def find_site(self, survey: Survey) -> Site:
         original = self.original
@@ -300,9 +293,6 @@ class AddClasses(Adder):
                 "class to hold them. Add some, labelled or as old_traffic=, or use trainable='extension'."
             )
 
-    def traffic_to_fit(self) -> Iterator[Batch]:
-        return self.held_out.noting(self.held_out.traffic.to_fit())
-
     # Fitting.
 
     @property
@@ -358,9 +348,8 @@ class AddClasses(Adder):
             raise ExtendError("replay= stores the features of a solved fit on a plain classifier. Drop it here.")
         solved_before = self._resumed and self.solved
         super().meet_data()
-        if solved_before and (self.max_cannibalisation or self.held_out.has_traffic):
-            batches = self.feed.scan(train_loader(self.trainer), "Reading the data", **self.feed.training_options())
-            deque(chain(self.held_out.noting(batches), self.traffic_to_fit()), maxlen=0)
+        if solved_before:
+            self.held_out.note_training_data()
         self._calibrate()  # now too, so that too few held-out rows stop the run before it trains
         if self.addition.containment is not None:  # It was made in eval mode, of which Lightning would warn.
             self.addition.containment.train(self.training)

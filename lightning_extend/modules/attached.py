@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -310,9 +311,16 @@ class Attached(Extender):
         if self.global_rank == 0:
             for name, (before, after) in merged.recall.items():
                 print(
-                    f"A linear layer cannot hold the regions of {name!r}, so it got stricter rows. "
-                    f"Their recall on the training examples is {after:.0%}, against {before:.0%} before merging."
+                    f"A linear layer cannot hold the regions of {name!r}, so it got rows of its own. "
+                    f"Their recall on the training examples is {after:.0%}, against {before:.0%} before merging. "
+                    "They also take other inputs than the regions do, so compare this model before you ship it."
                 )
+                if after < before / 4:
+                    warnings.warn(
+                        f"In the native export, {name!r} finds next to nothing. Export a program or ONNX, which keep "
+                        "its regions, or give it examples of every old class.",
+                        stacklevel=2,
+                    )
             basis = "random features" if inputs is None else f"{inputs.size} examples"
             print(f"Merging's rounding moved old scores by up to {old:.2g} and new ones by {new:.2g}, on {basis}.")
         return merged

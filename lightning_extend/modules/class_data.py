@@ -1,8 +1,8 @@
 """Whether the data can add a class without emptying an old one, and how its rows are weighted."""
 
 import copy
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 from lightning.pytorch import Trainer
@@ -69,6 +69,8 @@ class Tally:
         self.traffic, self.confident, self.followed = torch.zeros(3, len(names), dtype=torch.long)
         self.sent = torch.zeros(len(names) - old, max(old, 1), dtype=torch.long)
         self.votes: Counter[tuple[int, int]] = Counter()
+        self._keys: defaultdict[int, set[int]] = defaultdict(set)
+        self.distinct = torch.zeros(len(names), dtype=torch.long)  # Different examples, up to ENOUGH.
 
     def _by_class(self, labels: Tensor) -> Tensor:
         return labels.cpu().bincount(minlength=len(self.names))
@@ -77,8 +79,19 @@ class Tally:
         """``examples`` says which example each label is of, if one may have several."""
         self.labelled += self._by_class(labels)
         if examples is not None:
-            labels = (examples * len(self.names) + labels).unique() % len(self.names)
+            labels = (examples.cpu() * len(self.names) + labels.cpu()).unique() % len(self.names)
         self.examples += self._by_class(labels)
+
+    def tell_apart(self, labels: Tensor, keys: Callable[[], Tensor]) -> None:
+        """Copies of an example show no more than it does. ``keys`` gives each label's example, if that is needed."""
+        labels = labels.cpu()
+        if (short := self.distinct[labels] < ENOUGH).any():
+            for label, key in torch.stack([labels, keys()], 1)[short].unique(dim=0).tolist():
+                self._note(label, {key})
+
+    def _note(self, label: int, keys: set[int]) -> None:
+        self._keys[label] |= keys
+        self.distinct[label] = min(ENOUGH, len(self._keys[label]))
 
     def count_views(self, labels: Tensor) -> None:
         self.viewed += self._by_class(labels)
@@ -96,22 +109,21 @@ class Tally:
         pairs, counts = (labels * self.old + chosen)[probability >= clear].unique(return_counts=True)
         self.votes.update({divmod(pair, self.old): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
 
-    def label_traffic(self, scores: Tensor) -> None:
-        """The base's own predictions stand in for labels."""
+    def label_traffic(self, scores: Tensor, keys: Tensor) -> None:
+        """The base's own predictions stand in for labels. ``keys`` has each row's example."""
         probability, labels = (x.cpu() for x in scores.float().softmax(1).max(1))
+        sure = probability >= max(0.5, 1.5 / self.old)
         self.traffic += self._by_class(labels)
-        self.confident += self._by_class(labels[probability >= max(0.5, 1.5 / self.old)])
-
-    def _guarding(self, traffic: Tensor) -> Tensor:
-        """For each old class, its labelled rows and those of ``traffic`` that the new classes must leave alone."""
-        traffic = traffic.clone()
-        traffic[list(self.may_take)] = 0
-        return (self.labelled + traffic)[: self.old]
+        self.confident += self._by_class(labels[sure])
+        guards = sure & ~torch.isin(labels, torch.tensor(list(self.may_take), dtype=torch.long))
+        self.tell_apart(labels[guards], lambda: keys[guards])
 
     @property
     def old_shown(self) -> int:
-        """How many old classes have a row."""
-        return int(self._guarding(self.traffic).count_nonzero())
+        """How many old classes have a row that the new classes must leave alone."""
+        traffic = self.traffic.clone()
+        traffic[list(self.may_take)] = 0
+        return int((self.labelled + traffic)[: self.old].count_nonzero())
 
     @property
     def has_old_rows(self) -> bool:
@@ -119,7 +131,7 @@ class Tally:
 
     def defended(self) -> Tensor:
         """Which old classes the extension has seen enough of to leave them alone."""
-        defended = self._guarding(self.confident) >= ENOUGH
+        defended = self.distinct[: self.old] >= ENOUGH
         defended[self.known] = True
         return defended
 
@@ -128,6 +140,11 @@ class Tally:
         for name in self.COUNTS:
             first, *others = gather(copy.deepcopy(getattr(self, name)), trainer)
             setattr(self, name, sum(others, first))
+        for share in gather(dict(self._keys), trainer):
+            for label, keys in share.items():
+                self._note(label, keys)
+        few = self.distinct[self.old :] < ENOUGH
+        self.examples[self.old :][few] = self.distinct[self.old :][few]
         names = self.names
         if absent := [
             name for name, count in zip(names[self.old :], self.labelled[self.old :], strict=True) if not count

@@ -13,7 +13,7 @@ from ..model.containment import rows_of
 from ..model.losses import MISSING
 from ..solvers.softmax import fit_logistic, fit_softmax
 from . import replay
-from .class_data import Tally, check_labels_vary
+from .class_data import ENOUGH, Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
 from .containing import BLENDS, STRAYS_WEIGHT, ContainmentFit, lift
 from .extracted import Extracted
@@ -67,8 +67,9 @@ def _options(module: "AddClasses", rows: dict[str, Tensor], tally: Tally) -> dic
     y, folds = rows["y"], rows["keys"]
     labelled, traffic = tally.weights(as_given=module.share is not None)
     weight = torch.where(rows["traffic"], traffic[y], (labelled * tally.labelled / tally.viewed.clamp(min=1))[y])
-    if (tally.examples[tally.old :] == 1).all():
-        # No new example can be held out, and the old ones alone would vote for rows that are all bias.
+    scant_old = tally.has_old_rows and not tally.defended().any()
+    if module.competes and (scant_old or (tally.examples[tally.old :] < ENOUGH).all()):
+        # With next to nothing to hold out on one side, cross-validation votes for rows that are all bias.
         folds = torch.zeros_like(folds)
     return {"weight": weight, "folds": folds, "distributed": module.trainer.world_size > 1}
 
@@ -135,9 +136,10 @@ def _contain(module: "AddClasses", containing: ContainmentFit, sample: ClassSamp
     scores = [addition.score([x.to(module.device)], None) + addition.withheld for x in sample.x.split(CHUNK)]
     margins = torch.cat(scores).cpu().float() - top[:, None]
     if containing.is_alone:
-        addition.calibration.offset.add_(lift(margins[sample.y >= tally.old].amax(1)))
-    else:
-        containing.separate(margins, sample.y)
+        raised = lift(margins[sample.y >= tally.old].amax(1))
+        addition.calibration.offset.add_(raised)
+        margins += raised
+    containing.separate(margins, sample.y)
     if not containing.needs_regions and not addition.withheld.any():
         module.set_containment(None)
 
@@ -167,12 +169,13 @@ class _Collected:
         for batch in batches:
             keys.append(self.data.keys(batch))
             self._add_batch(batch, keys[-1], module.io.get_target(batch.raw))
-        for batch in module.traffic_to_fit():
+        for batch in module.held_out.traffic_to_fit():
             self._add_batch(batch, self.data.keys(batch), None)
         stored = replay.replayed(module.original, module.addition.layout.taps) if self.linear else None
         if stored is not None and module.global_rank == 0:
             x, old, y = stored
             tally.count(y)
+            tally.tell_apart(y, lambda: torch.arange(len(y)))
             self._append([x], old, y, torch.arange(len(y)), torch.arange(len(y)))
         module.check_data(tally)
         if self.linear:
@@ -199,12 +202,14 @@ class _Collected:
             module.check_target(labels := module.labels(target, frozen.old, batch.inputs))
         features = frozen.features[:1] + [frozen.classifier_input] * module.feed.training.reads_more
         features, old, y, examples = labelled_rows(features, frozen.old, labels)
+        examples = examples.cpu()
         if target is None:
-            self.tally.label_traffic(old)
+            self.tally.label_traffic(old, keys[examples])
         elif not view:
             self.tally.count(y, examples if module.dense else None)
+            self.tally.tell_apart(y, lambda: keys[examples])
             self.tally.follow(y, old)
-        self._append(features, old, y, keys, examples.cpu(), view, traffic=target is None)
+        self._append(features, old, y, keys, examples, view, traffic=target is None)
 
     def _append(
         self,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 PIXELS = 128  # kept of each class in each image: neighbours add little, and all of them would not fit
 CLASS_ROWS = 256
-OLD_ROWS, NEW_ROWS = 20_480, 65_536  # Many classes share these.
+OLD_ROWS, NEW_ROWS = 8192, 65_536  # Many classes share these.
 
 
 def labelled_rows(features: list[Tensor], old: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
@@ -63,7 +63,9 @@ class ClassSample(NamedTuple):
         quotas = torch.tensor([OLD_ROWS // old] * old + [NEW_ROWS // new] * new).clamp(2, CLASS_ROWS)
         wanted = {name: rows for name, rows in columns.items() if name not in ("old", "traffic")}
         shares = gather(_first_of_each(wanted, quotas), module.trainer)
-        rows = _first_of_each({name: torch.cat([share[name] for share in shares]) for name in wanted}, quotas)
+        rows = shares[0]
+        if len(shares) > 1:
+            rows = _first_of_each({name: torch.cat([share[name] for share in shares]) for name in wanted}, quotas)
         classifier_input = rows["classifier_input" if "classifier_input" in rows else "x"]
         return cls(classifier_input, rows["y"], rows["keys"], rows["top"], rows.get("x"))
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -55,7 +56,8 @@ class ClassSteps:
             # Below the winning old score, and in the old scores' units, so that a fixed rate can close the gap.
             calibration, competes = module.addition.calibration, module.task == "multiclass"
             calibration.offset.fill_(sample.floor if competes else -2)
-            if self.containing is not None and self.containing.is_alone and self._sample is not None:
+            if self.containing is not None and self._sample is not None and not self.containing.tally.defended().any():
+                # Next to no old row will hold the logits down, and few steps would not bring them up.
                 calibration.offset.fill_(lift(-self._sample.top))
             calibration.scale.fill_(max(1, sample.lead / 2) if competes else 1)
             for parameter in getattr(module.extension, "out", nn.Identity()).parameters():
@@ -150,9 +152,14 @@ class ClassSteps:
     def _note(self, joined: Tensor, labels: Tensor) -> None:
         """Keeps the new classes' leads, from which inseparable classes are found with no further pass."""
         if self.containing is not None:
-            step, old = labels.numel() // RECENT_ROWS + 1 | 1, self.module.num_old
+            # An odd step does not keep to the same columns of an image.
+            step, old = 2 * (labels.numel() // (2 * RECENT_ROWS)) + 1, self.module.num_old
             rows = class_rows(joined.detach())[::step].float()
             self._recent.append((rows[:, old:] - rows[:, :old].amax(1, keepdim=True), labels.flatten()[::step].clone()))
+
+
+def _keys_of(batch: Batch, examples: Tensor) -> Tensor:
+    return example_keys(batch.host)[examples.cpu()]
 
 
 class _Sampler:
@@ -173,11 +180,13 @@ class _Sampler:
                 continue
             labels = as_target(target, module.task, (batch.inputs.size, len(tally.names)))
             module.check_target(labels)
-            tally.count(labels[labels != MISSING])
+            known = labels != MISSING
+            tally.count(labels[known])
+            tally.tell_apart(labels[known], partial(_keys_of, batch, known))
             wanted = self._has_room(labels)
             for part in batch.only(wanted):
                 self._follow(part, labels[wanted])
-        for batch in module.traffic_to_fit():
+        for batch in module.held_out.traffic_to_fit():
             self._follow(batch, None)
         return self.data.columns()
 
@@ -197,11 +206,12 @@ class _Sampler:
         present = (labels != MISSING).nonzero(as_tuple=True)
         scores = class_rows(old)[labels.flatten() != MISSING] if tally.old else old
         if target is None:
-            tally.label_traffic(scores)
+            tally.label_traffic(scores, _keys_of(batch, present[0]))
         else:
             tally.follow(labels[present], scores)
             if module.dense:
                 tally.count(labels[present], present[0])
+                tally.tell_apart(labels[present], partial(_keys_of, batch, present[0]))
         wanted = self._has_room(labels)
         self.room -= ((present[0] * len(self.room) + labels[present]).unique().cpu() % len(self.room)).bincount(
             minlength=len(self.room)

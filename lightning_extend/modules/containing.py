@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -14,7 +15,7 @@ from ..graph.modes import full_precision
 from ..model.containment import Containment, rows_of
 from ..model.linear_rows import contained_row
 from ..model.native import is_plain_rows
-from ..model.regions import Regions, pair_distance, rank_for
+from ..model.regions import Regions, rank_for, usual_pair_distance
 from .class_data import ENOUGH, Tally
 from .class_rows import ClassSample
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 NEARLY, FEWEST_ROWS, NOTICED, LEFT = 2 / 3, 20, 0.15, 0.01
 MARGINS = 2**24
 LEAD = 2.0
-BLENDS, BLENDED = 1024, 8
+BLENDS, BLENDED, CHECKED = 1024, 8, 256
 STRAYS_WEIGHT = 1.5  # Together they weigh as much as that many classes.
 
 
@@ -44,6 +45,7 @@ class ContainmentFit:
         self.needs_regions = few or not linear or not bool(tally.defended().all())
         self.relative = False  # A solver sets it.
         self._inseparable: dict[int, int] = {}
+        self._own_leads: list[Tensor] = []  # Of each new class's training rows, before anything is withheld.
         self._members: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -106,24 +108,26 @@ class ContainmentFit:
     def _fit_shapes(self, regions: Regions, sample: ClassSample) -> None:
         features, labels, old = sample.classifier_input.float(), sample.y, self.tally.old
         layer = rows_of(self.module.model.final_layer, features)
-        lone = (self.tally.examples[old:] == 1).any()
-        usual = pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old]) if lone else None
+        few = (self.tally.examples[old:] < ENOUGH).any()
+        usual = (
+            usual_pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old])
+            if few
+            else None
+        )
         new = labels >= old
-        regions.fit(features[new], labels[new] - old, sample.keys[new], *layer, lone_distance=usual)
+        regions.fit(features[new], labels[new] - old, sample.keys[new], *layer, pair_distance=usual)
 
     @property
     def needs_strays(self) -> bool:
-        """Whether plain rows must learn to leave strays alone. It takes a base whose scores follow from the layer's."""
+        """Whether plain rows must learn to leave strays alone."""
         module = self.module
-        known = module.classifier is not None and module.classifier.route != "indirect"
-        frozen = module.trainable == "extension" and module.addition.reads_classifier_input
-        return not self.needs_regions and known and frozen
+        return not self.needs_regions and module.trainable == "extension" and module.addition.reads_classifier_input
 
     def strays(self, sample: ClassSample) -> tuple[Tensor, Tensor]:
         """Made-up features of inputs that belong to no class: faint blends of old rows, outside every new region.
 
         An input that the base does not know gives a little of several classes, and no real old row lies there.
-        Returns them with the base's logits.
+        Returns them with the base's scores.
         """
         features, old, generator = sample.classifier_input.float(), self.tally.old, torch.Generator().manual_seed(0)
         rows = features[sample.y < old]
@@ -139,7 +143,16 @@ class ContainmentFit:
         self._fit_shapes(regions, sample)
         regions.defended.fill_(1)
         blends = blends[regions(blends, *layer).amax(1) < 0]
-        return blends, F.linear(blends, *layer)
+        logits, real = F.linear(blends, *layer), F.linear(features[:CHECKED], *layer)
+        for scored in (lambda rows: rows, lambda rows: rows.log_softmax(1)):
+            # An earlier addition may have raised the top score of some rows.
+            if (scored(real).amax(1) - sample.top[:CHECKED]).abs().median() <= 0.05 * real.std() + 1e-3:
+                return blends, scored(logits)
+        rank_zero_warn(
+            "The base changes its final layer's logits in a way that cannot be followed, so the new rows were not "
+            "taught to refuse inputs of no class. Give some as old_traffic=."
+        )
+        return blends[:0], logits[:0]
 
     def separate(self, margins: Tensor, labels: Tensor) -> None:
         """Lowers each class that the extension cannot tell from an old one, until it leaves that class alone.
@@ -147,7 +160,9 @@ class ContainmentFit:
         ``margins`` are each new class's lead over the old scores on training rows, before any lowering.
         """
         old, step = self.tally.old, margins.numel() // MARGINS + 1
-        margins, labels = margins[::step].float() - self.for_rarity, labels[::step]
+        margins, labels = margins[::step].float(), labels[::step]
+        self._own_leads = [margins[labels == old + column, column] for column in range(margins.shape[1])]
+        margins = margins - self.for_rarity
         sizes = labels.bincount(minlength=len(self.tally.names))
         won = torch.zeros(len(sizes), margins.shape[1]).index_add_(0, labels, (margins > 0).float()) / sizes[:, None]
         lost, recall = won[:old], won[old:].diagonal()
@@ -174,11 +189,25 @@ class ContainmentFit:
                 found = (new.argmax(1) == columns) & (new.amax(1) > base.amax(1))
                 containment.recall[index] = found.float().mean()
 
+    def _finds(self) -> list[float | None]:
+        """For each class, a share of its training rows that it finds at most. None where that is not known."""
+        addition, new = self.module.addition, len(self.module.new_classes)
+        if not self._own_leads:
+            return [None] * new
+        withheld, shift = addition.withheld.detach().cpu().expand(new), float(addition.calibration.shift.detach())
+        shares = [(leads > withheld[column]).float().mean() for column, leads in enumerate(self._own_leads)]
+        if self._members is not None and new == 1:  # Then the region's odds cap the lead that the shift comes off.
+            features = self._members[0].to(self._containment.lowered)
+            odds = self._containment.membership(features, self.module.model.final_layer)
+            shares = [torch.minimum(shares[0], (odds > shift).float().mean().cpu())]
+        return [None if share.isnan() else float(share) for share in shares]
+
     def result(self, traffic: TrafficTaken | None) -> ContainmentResult:
         tally, old = self.tally, self.tally.old
         views = (tally.viewed / tally.labelled.clamp(min=1)).round().long().clamp(min=1)
         containment = self.module.addition.containment
         amounts = [0.0] * len(self.module.new_classes) if containment is None else containment.lowered.tolist()
+        finds = self._finds()
         classes = [
             NewClass(
                 tally.names[old + column],
@@ -186,6 +215,7 @@ class ContainmentFit:
                 int(views[old + column]),
                 lowered,
                 tally.names[self._inseparable[column]] if column in self._inseparable else None,
+                finds[column],
             )
             for column, lowered in enumerate(amounts)
         ]

@@ -1,6 +1,7 @@
 """What an AddClasses module does on rows that its fit never saw: the budget, and the traffic that is taken."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
 from ..model.extended import join
 from .feed import Batch
-from .loaders import precision, val_loaders
+from .loaders import precision, train_loader, val_loaders
 from .ranks import gather
 from .traffic import OldTraffic
 
@@ -58,11 +59,25 @@ class HeldOut:
 
     def noting(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Notes the content of training batches, so that their examples never count as held out."""
-        needed = self.module.max_cannibalisation or self.has_traffic
+        needed = self._is_needed
         for batch in batches:
             if needed:
                 self._noted.append(example_keys(batch.host))
             yield batch
+
+    def traffic_to_fit(self) -> Iterator[Batch]:
+        return self.noting(self.traffic.to_fit())
+
+    def note_training_data(self) -> None:
+        """For a fit that was solved before, and so reads no training batch itself."""
+        if self._is_needed:
+            feed, loader = self.module.feed, train_loader(self.module.trainer)
+            batches = chain(feed.scan(loader, "Reading the data", **feed.training_options()), self.traffic.to_fit())
+            self._noted += [example_keys(batch.host) for batch in batches]
+
+    @property
+    def _is_needed(self) -> bool:
+        return bool(self.module.max_cannibalisation) or self.has_traffic
 
     def hold_budget(self, limit: float) -> tuple[Budget, TrafficTaken | None]:
         """Shifts the new logits by what the held-out rows of all ranks call for."""
@@ -97,14 +112,14 @@ class HeldOut:
                     yield batch
 
     def _measure(self, batches: Iterable[Batch], labelled: bool = False, native: bool = False) -> Measured:
-        module, parts = self.module, []
+        module = self.module
         noted = [keys for share in gather(self._noted, module.trainer) for keys in share]
         self._trained, self._noted = torch.cat([self._trained, *noted]).unique(), []
         with evaluating(module), precision(module.trainer):
             parts = [self._margins(batch, labelled, native) for batch in batches]
         parts = [part for share in gather(parts, module.trainer) for part in share]
-        served, merged = (Margins.joined([part[index] for part in parts]) for index in (0, 1))  # type: ignore[misc]
-        return Measured(served, merged, sum(part.repeats for part in parts))
+        served, merged = [part.served for part in parts], [part.native for part in parts]
+        return Measured(Margins.joined(served), Margins.joined(merged), sum(part.repeats for part in parts))
 
     def _margins(self, batch: Batch, labelled: bool, native: bool) -> Measured:
         module, scores = self.module, self.module.evaluate(batch)
@@ -113,11 +128,11 @@ class HeldOut:
         if labelled:
             labels = module.labels(module.io.get_target(batch.raw), scores.old, batch.inputs)
             module.check_target(labels)
-        repeated = self._was_trained_on(example_keys(batch.host))
+        keys = example_keys(batch.host)
 
         def margins(joined: Tensor) -> Margins:
-            found = Margins.of(joined, module.num_old, labels, token_mask(joined, batch.inputs.mask))
-            return found.where(~repeated[found.examples])
+            found = Margins.of(joined, module.num_old, keys, labels, token_mask(joined, batch.inputs.mask))
+            return found.where(~self._was_trained_on(found.examples))
 
         merged = Margins.joined([])
         if native:
@@ -127,7 +142,7 @@ class HeldOut:
             merged = margins(
                 join(scores.old, F.linear(features.movedim(axis, -1), *containment.rows()).movedim(-1, axis))
             )
-        return Measured(margins(module.joined(scores)), merged, int(repeated.sum()))
+        return Measured(margins(module.joined(scores)), merged, int(self._was_trained_on(keys).sum()))
 
     def _was_trained_on(self, keys: Tensor) -> Tensor:
         if not len(self._trained):
