@@ -1,6 +1,8 @@
 """Ten classes added one at a time to a 20-way classifier, against all ten at once."""
 
+import io
 from collections import defaultdict
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ def add(model: nn.Module, x: Tensor, y: Tensor, first: int, last: int, since: in
         lx.AddClasses(model, [f"class {i}" for i in range(first, last + 1)], **options),
         (y >= since) & (y <= last),
     )
-    trainer().fit(module, loader(x[rows], y[rows]))
+    with redirect_stdout(io.StringIO()):
+        trainer().fit(module, loader(x[rows], y[rows]))
     return module.export()
 
 

@@ -126,3 +126,37 @@ def test_a_weak_base_is_no_error(weakness, solver):
     x, y = only(TRAIN, range(9))
     assert mean(predicted(base, x) == y) < 0.6
     assert add(base, "9", TRAIN, solver=solver).fitted
+
+
+@pytest.mark.parametrize("each", [1, 2, 3])
+def test_a_handful_of_old_examples_does_not_silence_the_class(each):
+    x, y = only(TRAIN, range(9))
+    for start in range(0, 400, 80):
+        old = only((x[start:], y[start:]), range(9), each)
+        data = tuple(map(torch.cat, zip(old, only(TRAIN, [9]), strict=True)))
+        assert digits.recall(add(digits.base(), "9", data), [9]) > 0.5
+
+
+@pytest.mark.parametrize("solver", ["auto", "gradient"])
+def test_copies_of_an_example_do_not_cover_its_class(solver):
+    old, new = only(TRAIN, range(9), 1), only(TRAIN, [9])
+    data = tuple(torch.cat([*[few] * 20, many]) for few, many in zip(old, new, strict=True))
+    module = add(digits.base(), "9", data, epochs=3, solver=solver)
+    assert len(module.containment.unseen) == 9
+    assert digits.taken(module, digits.strangers()) < 0.05
+
+
+@pytest.mark.parametrize("solver", ["auto", "gradient"])
+def test_a_log_softmax_base_leaves_faint_inputs_alone_too(solver):
+    module = add(nn.Sequential(*digits.base(), nn.LogSoftmax(1)), "9", TRAIN, epochs=10, solver=solver)
+    assert digits.taken(module, 0.15 * only(TEST, range(9))[0]) < 0.05 and digits.recall(module, [9]) > 0.7
+
+
+def test_a_class_that_finds_little_of_its_own_says_so(capsys):
+    add(digits.base(), "9", TRAIN)
+    assert "finds only" not in capsys.readouterr().out
+    # Traffic that holds the new class makes the budget shut it out.
+    traffic = torch.cat([TEST[0], only(TEST, [9])[0] + 0.01])
+    module = add(digits.base(), "9", TRAIN, old_traffic=traffic, max_cannibalisation=0.01)
+    assert digits.recall(module, [9]) < 0.25
+    assert "finds only" in " ".join(capsys.readouterr().out.split()) and module.containment.status() == "warn"

@@ -259,3 +259,9 @@ def test_out_of_scope_rows_reach_the_gate(bert, capsys):
     assert run("compare", bert, data, f"--limits.max_traffic_taken={rate - 0.01}") == 1
     (failure,) = json.loads(Path("out/compare.json").read_text())["failures"]
     assert f"the value is {rate:.4g}" in failure and failure in capsys.readouterr().err
+
+
+def test_copies_of_a_held_out_row_are_one_draw(base):
+    x, y = noisy(30, 3, seed=1)
+    with pytest.raises(lx.ExtendError, match="at least 59 .* there are 30"):
+        add(base, "d", noisy(400), (x.repeat(40, 1), y.repeat(40)), max_cannibalisation=0.05)
