@@ -130,7 +130,7 @@ def merge_rounding(model: ExtendedModel, merged: nn.Module, inputs: Inputs | Non
             if not model.additions[-1].extension.plan["dense"]:
                 before, after = before.flatten(1), after.flatten(1)
             before = model.assemble(before, {name + INPUT: features}, Inputs((features,), {}))
-    change = (after.double() - before.double()).abs().movedim(class_axis(before), 0)
+    change = (after.cpu().double() - before.cpu().double()).abs().movedim(class_axis(before), 0)
     plain = [not addition.has_regions for addition in model.additions for _ in addition.class_names]
     added = change[old:][torch.tensor(plain, dtype=torch.bool)]
     return float(change[:old].max()), float(added.max()) if len(added) else 0.0

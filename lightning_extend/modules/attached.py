@@ -322,5 +322,6 @@ class Attached(Extender):
                         stacklevel=2,
                     )
             basis = "random features" if inputs is None else f"{inputs.size} examples"
-            print(f"Merging's rounding moved old scores by up to {old:.2g} and new ones by {new:.2g}, on {basis}.")
+            added = f" and new ones by {new:.2g}" if len(merged.recall) < len(model.additions) else ""
+            print(f"Merging's rounding moved old scores by up to {old:.2g}{added}, on {basis}.")
         return merged
