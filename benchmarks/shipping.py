@@ -87,7 +87,8 @@ def main() -> None:
             held, allowing, binds, used, before, after = torch.tensor(trials).T
             counts = [int(flags.sum()) for flags in (held, allowing, binds)]
             recall = f"{100 * before.mean():.1f} → {100 * after.mean():.1f}"
-            budget_rows.append([name, f"{limit:.1%}", f"{size:,}", *counts, f"{used[binds > 0].mean():.0%}", recall])
+            share = f"{used[binds > 0].mean():.0%}" if binds.any() else "–"
+            budget_rows.append([name, f"{limit:.1%}", f"{size:,}", *counts, share, recall])
         for key, trials in thresholds.items():
             found = torch.tensor(trials)
             _, old, untouched, carried = found[(found[:, 0] > 0) & found.isfinite().all(1)].T
