@@ -1,7 +1,8 @@
 """Where each new class lies among the classifier's features, judged from its own examples and the old rows alone.
 
 The constants were fitted together on the training splits of Banking77, CIFAR-100, MNIST and the flower photos, under
-several kinds of base. docs/benchmarks/containment.md has the method.
+several kinds of base. docs/benchmarks/containment.md has the method. A saved region's scores depend on them, so a
+change needs a new format.
 """
 
 import math

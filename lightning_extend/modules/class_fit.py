@@ -14,26 +14,27 @@ from ..model.losses import MISSING
 from ..solvers.softmax import fit_logistic, fit_softmax
 from . import replay
 from .class_data import ENOUGH, Tally, check_labels_vary
-from .class_rows import ClassSample, draw_order, labelled_rows
-from .containing import BLENDS, STRAYS_WEIGHT, ContainmentFit, lift
+from .class_rows import ClassSample
+from .class_table import ClassTable
+from .containing import ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
 from .ranks import gather
-from .views import later_views, views_wanted
+from .strays import BLENDS, STRAYS_WEIGHT, make_strays
 
 if TYPE_CHECKING:
     from .add_classes import AddClasses
 
-STRAYS_TAKEN = 0.03
+STRAYS_TAKEN = 0.03  # Rows that take no more of them are left as they are.
 CHUNK = 4096
 
 
 def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> ContainmentFit | None:
     """Solves the extension, and contains it if its classes compete with a classifier's."""
     module.extension.plan.pop("knee", None)  # An earlier fit may have set it.
-    collected = _Collected(module)
-    collected.read(batches)
-    tally, rows = collected.tally, collected.data.columns(spare=BLENDS)
+    table = ClassTable(module)
+    table.read(batches)
+    tally, rows = table.tally, table.data.columns(spare=BLENDS)
     containing = ContainmentFit(module, tally) if module.competes else None
     sample = ClassSample.of(rows, module) if module.competes else None
     if module.replay:
@@ -46,9 +47,9 @@ def solve_classes(module: "AddClasses", batches: Iterator[Batch]) -> Containment
             containing.relative = tally.old_shown == 1 and not tally.traffic.any()
         l2 = _solve_rows(module, head, rows, tally, relative=containing is not None and containing.relative)
         if containing and sample and containing.needs_strays and l2 is not None:
-            _leave_strays(containing, sample, collected.data, rows, l2)
+            _leave_strays(containing, sample, table.data, rows, l2)
     else:
-        collected.data.solve_alone(head, rows, module.earlier_extensions)
+        table.data.solve_alone(head, rows, module.earlier_extensions)
     if containing and sample:
         _contain(module, containing, sample)
     return containing
@@ -104,7 +105,7 @@ def _leave_strays(
     head = module.extension
     assert isinstance(head, Head)
     with full_precision(sample.top):
-        strays, old = containing.strays(sample)
+        strays, old = make_strays(containing, sample)
         new = F.linear(strays, *(part.to(strays) for part in head.rows()))
     if (new.amax(1) - containing.for_rarity > old.amax(1)).sum() <= STRAYS_TAKEN * BLENDS:
         return
@@ -155,83 +156,6 @@ def solve_labels(module: "AddClasses", batches: Iterator[Batch]) -> None:
     check_labels_vary(rows["y"], module.new_classes, module.trainer)
     linear = fit_logistic(rows["x"], rows["y"], folds=rows["keys"], distributed=module.trainer.world_size > 1)
     head.set_rows(linear.weight, linear.bias)
-
-
-class _Collected:
-    """The rows that a solver gets: labelled examples, old traffic, stored features, and further views."""
-
-    def __init__(self, module: "AddClasses") -> None:
-        self.module, self.tally, self.data = module, module.tally(), Extracted(module.feed, module.memory)
-        self.linear = isinstance(module.extension, Head)
-
-    def read(self, batches: Iterator[Batch]) -> None:
-        module, tally, keys = self.module, self.tally, []
-        for batch in batches:
-            keys.append(self.data.keys(batch))
-            self._add_batch(batch, keys[-1], module.io.get_target(batch.raw))
-        for batch in module.held_out.traffic_to_fit():
-            self._add_batch(batch, self.data.keys(batch), None)
-        stored = replay.replayed(module.original, module.addition.layout.taps) if self.linear else None
-        if stored is not None and module.global_rank == 0:
-            x, old, y = stored
-            tally.count(y)
-            tally.tell_apart(y, lambda: torch.arange(len(y)))
-            self._append([x], old, y, torch.arange(len(y)), torch.arange(len(y)))
-        module.check_data(tally)
-        if self.linear:
-            self._read_views(keys)
-        tally.viewed = sum(gather(tally.viewed, module.trainer), torch.tensor(0))
-
-    def _read_views(self, keys: list[Tensor]) -> None:
-        """Only examples of the classes that have few meet the base again."""
-        module, tally = self.module, self.tally
-        wanted = torch.tensor([views_wanted(module.feed, count) for count in tally.examples.tolist()])
-        for view, place, batch in later_views(module.feed, int(wanted[tally.old :].max())):
-            target = module.io.get_target(batch.raw)
-            module.check_target(labels := target.nan_to_num(MISSING).long().cpu().reshape(batch.inputs.size, -1))
-            kept = ((wanted[labels.clamp(min=0)] > view) & (labels != MISSING)).any(1)
-            for part in batch.only(kept):
-                self._add_batch(part, keys[place][kept], target[kept], view)
-
-    def _add_batch(self, batch: Batch, keys: Tensor, target: Tensor | None, view: int = 0) -> None:
-        """Old traffic has no target."""
-        module, frozen = self.module, self.data.frozen(batch)
-        if target is None:
-            labels = module.predicted(frozen.old, batch.inputs)
-        else:
-            module.check_target(labels := module.labels(target, frozen.old, batch.inputs))
-        features = frozen.features[:1] + [frozen.classifier_input] * module.feed.training.reads_more
-        features, old, y, examples = labelled_rows(features, frozen.old, labels)
-        examples = examples.cpu()
-        if target is None:
-            self.tally.label_traffic(old, keys[examples])
-        elif not view:
-            self.tally.count(y, examples if module.dense else None)
-            self.tally.tell_apart(y, lambda: keys[examples])
-            self.tally.follow(y, old)
-        self._append(features, old, y, keys, examples, view, traffic=target is None)
-
-    def _append(
-        self,
-        features: list[Tensor],
-        old: Tensor,
-        y: Tensor,
-        keys: Tensor,
-        examples: Tensor,
-        view: int = 0,
-        traffic: bool = False,
-    ) -> None:
-        module, old = self.module, old.to(features[0].dtype)
-        columns = dict(zip(("x", "classifier_input"), features, strict=False))
-        if module.competes:
-            columns |= {"top": old.amax(1), "order": draw_order(keys, examples, view)}
-        if not traffic:
-            self.tally.count_views(y)
-        if module.trainable == "classifier":
-            old = old[:, len(module.original.base_names or ()) :]
-        elif self.linear:  # frozen rows affect the fit only through this one number, however many there are
-            old = old.logsumexp(1, keepdim=True)
-        self.data.append(**columns, old=old, y=y, keys=keys[examples], traffic=torch.full((len(y),), traffic))
 
 
 def fit_all_rows(x: Tensor, earlier: Tensor, y: Tensor, layer: Any, new: int, **options: Any) -> tuple[Tensor, Tensor]:

@@ -18,12 +18,13 @@ from ..model.losses import MISSING, as_target, task_loss
 from ..model.split import Scores
 from .class_data import Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
-from .containing import STRAYS_WEIGHT, ContainmentFit, lift
+from .containing import ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
 from .loaders import train_loader
 from .ranks import gather
 from .sample import Sample, check_finite
+from .strays import STRAYS_WEIGHT, make_strays
 
 if TYPE_CHECKING:
     from .add_classes import AddClasses
@@ -84,7 +85,7 @@ class ClassSteps:
             self._contain()
             if self.containing.needs_strays and self._sample is not None:
                 with full_precision(self._sample.top):
-                    strays, old = self.containing.strays(self._sample)
+                    strays, old = make_strays(self.containing, self._sample)
                 parts = (x.to(module.addition.calibration.scale).split(STRAYS) for x in (strays, old.logsumexp(1)))
                 self._strays = [pair for pair in zip(*parts, strict=True) if len(pair[0])]
 

@@ -4,7 +4,6 @@ import math
 from typing import TYPE_CHECKING
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -23,11 +22,11 @@ if TYPE_CHECKING:
     from .add_classes import AddClasses
 
 # A new class is inseparable from an old one if it takes that class's rows nearly as often as it finds its own.
-NEARLY, FEWEST_ROWS, NOTICED, LEFT = 2 / 3, 20, 0.15, 0.01
-MARGINS = 2**24
+NEARLY = 2 / 3
+FEWEST_ROWS, NOTICED = 20, 0.15  # It takes that many rows of the old class, and that share of them lost, to tell.
+LEFT = 0.01  # The share that it may still take once it is lowered.
+MARGINS = 2**24  # More are thinned.
 LEAD = 2.0
-BLENDS, BLENDED, CHECKED = 1024, 8, 256
-STRAYS_WEIGHT = 1.5  # Together they weigh as much as that many classes.
 
 
 def lift(margins: Tensor) -> float:
@@ -86,73 +85,40 @@ class ContainmentFit:
         assert self.module.addition.containment is not None
         return self.module.addition.containment
 
-    def _fit_regions(self, fitted: Containment, sample: ClassSample) -> None:
-        regions, old = fitted.regions, self.tally.old
-        assert regions is not None
-        features, labels = sample.classifier_input.float(), sample.y
-        layer = rows_of(self.module.model.final_layer, features)
+    def regions_of(self, sample: ClassSample) -> Regions:
+        """The new classes' regions, on the host."""
+        features, labels, old = sample.classifier_input.float(), sample.y, self.tally.old
+        weight, bias = rows_of(self.module.model.final_layer, features)
+        regions = Regions(len(self.module.new_classes), len(weight), self._rank(sample), features.shape[1])
+        new, usual = labels >= old, None
+        if (self.tally.examples[old:] < ENOUGH).any():
+            usual = usual_pair_distance(features[~new], labels[~new], sample.keys[~new])
+        regions.fit(features[new], labels[new] - old, sample.keys[new], weight, bias, pair_distance=usual)
         defended = self.tally.defended()
         # The base's choice says nothing of a class that was added to it, so an undefended one may lie anywhere.
-        if defended[len(regions.defended) :].all():
-            regions.defended.copy_(defended[: len(regions.defended)])
-        self._fit_shapes(regions, sample)
-        guarded = (labels < old) & ~torch.isin(labels, torch.tensor(list(self.tally.may_take), dtype=torch.long))
-        for column in range(len(regions.centres)) if fitted.native else ():
-            row = contained_row(regions, column, features[labels == old + column], features[guarded], *layer)
-            fitted.row_weight[column], fitted.row_bias[column] = row
+        if defended[len(weight) :].all():
+            regions.defended.copy_(defended[: len(weight)])
+        return regions
+
+    def _fit_regions(self, fitted: Containment, sample: ClassSample) -> None:
+        features, labels, old = sample.classifier_input.float(), sample.y, self.tally.old
+        fitted.regions = regions = self.regions_of(sample)
         self._members = features[labels >= old], labels[labels >= old] - old
+        if fitted.native:
+            layer = rows_of(self.module.model.final_layer, features)
+            guarded = (labels < old) & ~torch.isin(labels, torch.tensor(list(self.tally.may_take), dtype=torch.long))
+            for column in range(len(regions.centres)):
+                row = contained_row(regions, column, features[labels == old + column], features[guarded], *layer)
+                fitted.row_weight[column], fitted.row_bias[column] = row
 
     def _rank(self, sample: ClassSample) -> int:
         return rank_for(int(sample.y.bincount()[self.tally.old :].max()), sample.classifier_input.shape[1])
-
-    def _fit_shapes(self, regions: Regions, sample: ClassSample) -> None:
-        features, labels, old = sample.classifier_input.float(), sample.y, self.tally.old
-        layer = rows_of(self.module.model.final_layer, features)
-        few = (self.tally.examples[old:] < ENOUGH).any()
-        usual = (
-            usual_pair_distance(features[labels < old], labels[labels < old], sample.keys[labels < old])
-            if few
-            else None
-        )
-        new = labels >= old
-        regions.fit(features[new], labels[new] - old, sample.keys[new], *layer, pair_distance=usual)
 
     @property
     def needs_strays(self) -> bool:
         """Whether plain rows must learn to leave strays alone."""
         module = self.module
         return not self.needs_regions and module.trainable == "extension" and module.addition.reads_classifier_input
-
-    def strays(self, sample: ClassSample) -> tuple[Tensor, Tensor]:
-        """Made-up features of inputs that belong to no class: faint blends of old rows, outside every new region.
-
-        An input that the base does not know gives a little of several classes, and no real old row lies there.
-        Returns them with the base's scores.
-        """
-        features, old, generator = sample.classifier_input.float(), self.tally.old, torch.Generator().manual_seed(0)
-        rows = features[sample.y < old]
-        parts = torch.randint(len(rows), (BLENDS, BLENDED), generator=generator)
-        # A high power leaves one or two rows in a blend, and a low one all of them.
-        powers = torch.randint(1, 12, (BLENDS, 1), generator=generator)
-        shares = F.normalize(torch.rand(parts.shape, generator=generator) ** powers, p=1)
-        strength = 0.1 + 0.9 * torch.rand(BLENDS, 1, generator=generator)
-        blends = (rows[parts] * shares[..., None]).sum(1) * strength
-
-        layer = rows_of(self.module.model.final_layer, features)
-        regions = Regions(len(self.module.new_classes), len(layer[0]), self._rank(sample), features.shape[1])
-        self._fit_shapes(regions, sample)
-        regions.defended.fill_(1)
-        blends = blends[regions(blends, *layer).amax(1) < 0]
-        logits, real = F.linear(blends, *layer), F.linear(features[:CHECKED], *layer)
-        for scored in (lambda rows: rows, lambda rows: rows.log_softmax(1)):
-            # An earlier addition may have raised the top score of some rows.
-            if (scored(real).amax(1) - sample.top[:CHECKED]).abs().median() <= 0.05 * real.std() + 1e-3:
-                return blends, scored(logits)
-        rank_zero_warn(
-            "The base changes its final layer's logits in a way that cannot be followed, so the new rows were not "
-            "taught to refuse inputs of no class. Give some as old_traffic=."
-        )
-        return blends[:0], logits[:0]
 
     def separate(self, margins: Tensor, labels: Tensor) -> None:
         """Lowers each class that the extension cannot tell from an old one, until it leaves that class alone.
