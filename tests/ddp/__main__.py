@@ -12,7 +12,8 @@ if __name__ == "__main__":
     root, names = Path(sys.argv[1]), sys.argv[2:]
     torch.set_num_threads(1)
     for name in names or [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]:
-        for key, case in vars(importlib.import_module(f"tests.ddp.{name}")).items():
+        # A list, as a warning adds to the module's globals.
+        for key, case in list(vars(importlib.import_module(f"tests.ddp.{name}")).items()):
             if key.startswith("case_"):
                 folder = root / f"{name}-{key}"
                 folder.mkdir(parents=True, exist_ok=True)
