@@ -153,7 +153,8 @@ def test_the_verdict_says_how_well_then_what_was_taken_then_what_was_not_tested(
     old, new = digits.base(), add(digits.base(), "9", TRAIN).export()
     (x, y), traffic = only(TEST, range(1, 10)), strangers(300)
     found = predicted(new, x)
-    how_well = f"'9' has a recall of {mean(found[y == 9] == 9):.1%} at a precision of {mean(y[found == 9] == 9):.1%}"
+    recall, precision = mean(found[y == 9] == 9), mean(y[found == 9] == 9)
+    how_well = f"Recall of new classes: '9' {recall:.1%} of {int((y == 9).sum())} at a precision of {precision:.1%}"
     lost, untested = f"of {int((y < 9).sum())} old-class examples", "Untested, with no examples: 1 of 10"
     of_traffic = f"Of old traffic, {taken(new, traffic):.2%} goes to a new class, on 300"
     for given, parts in (

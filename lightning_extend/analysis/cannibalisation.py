@@ -54,18 +54,17 @@ class CannibalisationResult(Result):
     def how_well(self) -> list[str]:
         """Of many new classes, those with the lowest recall."""
         support, recall, precision = (self.per_class[key] for key in ("support", "recall", "precision"))
-        tested, sentences = [name for name in self.new if support[name]], []
+        tested, opening = [name for name in self.new if support[name]], "Recall of new classes:"
         if len(tested) > _MAX_NAMED:
             mean = sum(recall[name] for name in tested) / len(tested)
-            sentences.append(f"The {len(tested):,} new classes have a mean recall of {mean:.1%}; the weakest follow.")
+            opening = f"Mean recall of the {len(tested):,} new classes is {mean:.1%}. The weakest:"
             tested = sorted(tested, key=recall.__getitem__)[:3]
         # Without old examples a precision would count none of the mistakes that matter.
-        has_old = any(support[name] for name in self.old)
+        has_old, figures = any(support[name] for name in self.old), []
         for name in tested:
             precise = f" at a precision of {precision[name]:.1%}" if has_old else ""
-            examples = f"{support[name]:,} example{'s' if support[name] > 1 else ''}"
-            sentences.append(f"'{shorten(name, 40)}' has a recall of {recall[name]:.1%}{precise}, on {examples}.")
-        return sentences
+            figures.append(f"'{shorten(name, 40)}' {recall[name]:.1%} of {support[name]:,}{precise}")
+        return [f"{opening} {'; '.join(figures)}."] if figures else []
 
     def what_was_taken(self) -> list[str]:
         support, lost = self.per_class["support"], self.per_class["lost"]
