@@ -46,6 +46,19 @@ def test_only_the_look_alike_old_class_is_in_the_data(solver):
     assert taken(lambda x: torch.cat([base(x), row(base[:-1](x))], 1), others) > 0.2
 
 
+@pytest.mark.parametrize("apply", [True, False])
+def test_rows_solved_against_a_lone_look_alike_are_not_refitted_as_logits(apply):
+    data = only(TRAIN, [3, 9])
+    module = add(digits.base(), "9", data, may_take=[0, 1, 2, 4, 5, 6, 7, 8])
+    served = tiny.run(module, TEST[0])
+    with pytest.raises(lx.ExtendError, match="against one old class alone"):
+        lx.refit_classifier(module, [data], [only(TEST, [3, 9])], apply=apply)
+    assert torch.equal(tiny.run(module, TEST[0]), served)
+    # The re-fit of a later addition competes with these scores, so they must stay logits.
+    with uncontained(module.model):
+        assert torch.equal(tiny.run(module, TEST[0]), served)
+
+
 @pytest.mark.parametrize("old_data", [True, False])
 @pytest.mark.parametrize("which", range(4))
 def test_one_example_gives_a_weak_class_that_takes_little(which, old_data):

@@ -130,6 +130,11 @@ def refit_classifier(
             "A re-fit would undo this model's cannibalisation budget. Use apply=False, or ICKRefit during fit, "
             "which calibrates the budget again."
         )
+    if any(map(_learns_a_lead, model.modules())):
+        raise ExtendError(
+            "The latest classes were solved against one old class alone, so their rows give a lead over it, not a "
+            "logit, and cannot be re-fitted. To improve them, fit AddClasses again with more data."
+        )
     with isolate_rng(), uncontained(model):
         batches = iter(progress(train, "Re-fitting the final layer"))
         if (first := next(batches, None)) is None:
@@ -232,6 +237,13 @@ def _right(final: FinalLayers, held: Features, weights: list[Weights]) -> Tensor
     """Whether each held-out class, or each label, is predicted."""
     predicted = [x.argmax(1) if held.target.ndim == 1 else (x > 0).float() for x in final.scores(held, weights)]
     return torch.cat(predicted) == held.target
+
+
+def _learns_a_lead(module: nn.Module) -> bool:
+    if not isinstance(module, ExtendedModel) or not module.additions:
+        return False
+    containment = module.additions[-1].containment
+    return containment is not None and containment.relative
 
 
 def _learning(model: nn.Module) -> list[nn.Parameter]:

@@ -67,8 +67,11 @@ class Containment(nn.Module):
 
 @contextmanager
 def uncontained(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the model ignores its regions, so that its new scores are linear in their final layer."""
-    parts = [part for part in model.modules() if isinstance(part, Containment) and part.active]
+    """Meanwhile the model ignores its regions, so that its new scores are linear in their final layer.
+
+    A relative extension stays contained, because what it gives is no logit.
+    """
+    parts = [part for part in model.modules() if isinstance(part, Containment) and part.active and not part.relative]
     try:
         for part in parts:
             part.active = False
