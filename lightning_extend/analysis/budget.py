@@ -33,12 +33,11 @@ class Budget(Result):
 
     Attributes:
         shift: Subtract it from every new logit.
-        binds: Whether the new logits had to be lowered.
         chosen: The figures at ``shift``, on the rows that chose it.
         curve: The same over the whole range of shifts, zero included.
         examples: The number of old examples that it was calibrated on.
         source: What those were: labelled old examples, old traffic, or both.
-        untested: The old classes that have none.
+        untested: The old classes that have no example among them.
     """
 
     title = "Cannibalisation budget"
@@ -46,7 +45,6 @@ class Budget(Result):
 
     limit: float
     confidence: float
-    binds: bool
     chosen: TradeOff
     curve: list[TradeOff]
     examples: int
@@ -56,6 +54,11 @@ class Budget(Result):
     @property
     def shift(self) -> float:
         return self.chosen.shift
+
+    @property
+    def binds(self) -> bool:
+        """Whether the new logits had to be lowered."""
+        return self.shift > 0
 
     @property
     def unshifted(self) -> TradeOff:
@@ -187,9 +190,7 @@ def budget_for(
     curve = [at(value) for value in sorted({0.0, shift, *leads[ranks].tolist()}, reverse=True)]
     labelled_counts = (rows.labels != NO_CLASS).any()
     untested = [name for name, size in zip(names, sizes.tolist(), strict=True) if not size] if labelled_counts else []
-    return Budget(
-        limit, confidence, shift > 0, at(shift), curve, rows.count_examples, untested, " and of ".join(sources)
-    )
+    return Budget(limit, confidence, at(shift), curve, rows.count_examples, untested, " and of ".join(sources))
 
 
 def _sources(old: Margins, traffic: Margins, limit: float, confidence: float) -> dict[str, Margins]:
@@ -198,8 +199,7 @@ def _sources(old: Margins, traffic: Margins, limit: float, confidence: float) ->
     if both.count_examples < needed:
         raise ExtendError(
             f"A budget of {100 * limit:g}% at {100 * confidence:g}% confidence needs at least {needed:,} old "
-            f"examples "
-            f"that are held out, as validation rows or old traffic, and there are {both.count_examples:,}. "
+            f"examples that are held out, as validation rows or old traffic, and there are {both.count_examples:,}. "
             "Copies count once. Add some, or raise max_cannibalisation."
         )
     kinds = {"old examples": old, "inputs like the old traffic": traffic}

@@ -38,8 +38,7 @@ def _unseen(job: Job, split: str, module: AddClasses) -> Any:
             "Thresholds are chosen on rows that neither model was trained on, and the base may have been trained on "
             "all of train. Give the data val=."
         )
-    trained = {row.content_key for row in data.rows("train")} if data.sources["train"] else set()
-    examples = [example for example in data.examples(split) if example[0].content_key not in trained]
+    examples = data.without_rows_of(["train"], data.examples(split))
     if repeats := len(data.examples(split)) - len(examples):
         print(f"{repeats:,} rows of {split} are also in train, so they do not count.")
     if not examples:

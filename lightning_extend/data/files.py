@@ -83,6 +83,7 @@ class FileData(LightningDataModule):
         self.val_fraction, self.seed, self.batch_size, self.num_workers = val_fraction, seed, batch_size, num_workers
         self.reader = TableReader(encoding, quoted)
         self._rows: dict[str, list[Row]] = {}
+        self._content_keys: dict[str, set[int]] = {}
         self._examples: dict[str, list[Example]] = {}
 
     def encoder(self, model: nn.Module) -> Encoder:
@@ -251,11 +252,18 @@ class FileData(LightningDataModule):
 
     def held_out_traffic_dataloader(self, split: str) -> DataLoader[Any] | None:
         """The rows of val or test that belong to no class, without those that a fit may have been given."""
-        examples = self.classless(split)
-        given = [name for name in ("train", "old_traffic") if examples and self.sources[name]]
-        trained = {row.content_key for name in given for row in self.rows(name)}
-        examples = [example for example in examples if example[0].content_key not in trained]
+        examples = self.without_rows_of(["train", "old_traffic"], self.classless(split))
         return self.loader(self.ordered(examples)) if examples else None
+
+    def without_rows_of(self, splits: Sequence[str], examples: list[Example]) -> list[Example]:
+        """The examples whose content is in none of those splits' files."""
+        for split in splits:
+            if examples and self.sources[split]:
+                # An image's key takes a read of its file, and every validation asks again.
+                if split not in self._content_keys:
+                    self._content_keys[split] = {row.content_key for row in self.rows(split)}
+                examples = [example for example in examples if example[0].content_key not in self._content_keys[split]]
+        return examples
 
 
 def _sources(sources: Any) -> list[tuple[Path, str | None]]:

@@ -81,20 +81,19 @@ def merge(model: ExtendedModel) -> nn.Module:
             reason = f"the base's class has no place for the output {layout.name!r}"
         elif classifier is None or classifier.route not in ("direct", "resized"):
             reason = "the base's scores are not the plain output of its final layer"
-        elif model.base.get_submodule(classifier.name).bias is None and class_names_of(model.base) is not None:
+        elif model.final_layer.bias is None and class_names_of(model.base) is not None:
             reason = "the library builds this final layer with no bias, and the new rows need one"
         elif not is_plain_rows(addition, classifier):
             reason = f"{layout.name!r} is not a linear Head on the classifier's input"
         else:
             continue
         raise ExtendError(f"No native export is possible: {reason}. Export it as a torch.export program or as ONNX.")
-    assert classifier is not None
     copied: Any = private_copy(model)
     copied.taps.remove(copied.base)
     for addition in copied.additions:
         weight, bias = _linear_rows(addition)
         kept = [addition.layout.classes.index(name) for name in addition.class_names]
-        _append_rows(copied.base.get_submodule(classifier.name), weight[kept], bias[kept])
+        _append_rows(copied.final_layer, weight[kept], bias[kept])
     _relabel(copied.base, len(copied.class_names), copied.class_names)
     return copied.base
 

@@ -114,7 +114,8 @@ class HeldOut:
     def _measure(self, batches: Iterable[Batch], labelled: bool = False, native: bool = False) -> Measured:
         module = self.module
         noted = [keys for share in gather(self._noted, module.trainer) for keys in share]
-        self._trained, self._noted = torch.cat([self._trained, *noted]).unique(), []
+        if noted:
+            self._trained, self._noted = torch.cat([self._trained, *noted]).unique(), []
         with evaluating(module), precision(module.trainer):
             parts = [self._margins(batch, labelled, native) for batch in batches]
         parts = [part for share in gather(parts, module.trainer) for part in share]
