@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import get_args
 
 
 class ExtendError(ValueError):
@@ -21,3 +22,9 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
 def nearest(name: str, names: Iterable[str]) -> str:
     """The known names most like a mistyped one."""
     return listing(difflib.get_close_matches(name, list(names), n=5, cutoff=0))
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Refuses a value that the ``Literal`` type ``choices`` does not list."""
+    if value not in get_args(choices):
+        raise ExtendError(f"{name}={value!r} is unknown. Choose one of {listing(get_args(choices))}.")

@@ -11,8 +11,8 @@ import pytest
 import lightning_extend as lx
 
 PACKAGE = Path(lx.__file__).parent
-LAYERS = ["cli", "data", "callbacks", "modules", "analysis", "reporting", "metrics"]
-LAYERS += ["model", "extensions", "solvers", "graph", "batches", "errors"]
+LAYERS = ["cli", "data", "callbacks", "modules", "fitting", "runtime", "analysis", "reporting", "metrics"]
+LAYERS += ["model", "extensions", "tasks", "solvers", "activations", "graph", "batches", "errors", "logs"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 

@@ -1,7 +1,7 @@
 """One run: the old task to its best epoch, then the new task until the combined error stops falling.
 
 The loop is plain torch, since a Trainer's overhead would outweigh these small steps. It stops and selects as
-``EarlyStopping`` and ``ModelCheckpoint`` do on ``forgetting/combined_error``; tests/test_forgetting_study.py checks it.
+``EarlyStopping`` and ``ModelCheckpoint`` do on ``forgetting/combined_error``; a test checks it.
 """
 
 import copy

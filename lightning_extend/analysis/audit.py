@@ -8,23 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
+from ..activations.store import MEMORY, Store
 from ..batches import ModelIO
 from ..errors import ExtendError
 from ..graph.classifier import find_classifier, last_features
 from ..graph.modes import device_of, evaluating, full_precision, unwrapped
 from ..graph.pooling import pool
-from ..graph.spool import MEMORY
-from ..graph.spool import Table as FeatureTable
 from ..graph.survey import Survey, canonical
 from ..graph.taps import tapped
 from ..metrics.scores import check_labels
 from ..model.extended import ExtendedModel
-from ..model.losses import MISSING
 from ..model.names import class_names_of
 from ..reporting.result import Result, Table, class_labels, shorten
 from ..reporting.terminal import progress
 from ..solvers.rows import Rows
 from ..solvers.softmax import fit_softmax
+from ..tasks import MISSING
 from .mixture import log_odds
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ def audit_labels(
     """
     io = io or ModelIO()
     model = unwrapped(io.get_model(unwrapped(base)))
-    features, totals, sent, columns = FeatureTable(memory / 2), [], [], []
+    features, totals, sent, columns = Store(memory / 2).column(), [], [], []
     ids: list[Any] = []
     for _, x, logits in _read(model, io, examples.split(64) if isinstance(examples, Tensor) else examples, "examples"):
         features.append(x)

@@ -14,10 +14,10 @@ from ..graph.modes import device_of, evaluating, unwrapped
 from ..graph.pooling import token_mask
 from ..metrics import Cannibalisation, LogitDrift
 from ..metrics.scores import check_labels, classes_last, drift_target, is_multilabel, without_padding
-from ..model.losses import MISSING
 from ..model.names import class_names_of
 from ..reporting.result import Result, Status, Table, plain
 from ..reporting.terminal import progress
+from ..tasks import MISSING
 from .cannibalisation import CannibalisationResult
 from .drift import DriftResult
 from .limits import Limit, LimitError, breaches

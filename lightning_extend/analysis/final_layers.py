@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..activations.store import Store
 from ..batches import tensors_in
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_rows, is_linear
 from ..graph.pooling import token_mask
-from ..graph.spool import Table
 from ..graph.taps import INPUT, first_tensor, tapped
 from .calling import Call, steps
 
@@ -181,7 +181,7 @@ class FinalLayers:
 
     def read(self, batches: Iterable[Any]) -> Features:
         """One inference pass."""
-        tables = [Table() for _ in range(len(self.blocks) + 2)]
+        tables = [Store().column() for _ in range(len(self.blocks) + 2)]
         wanted = [block.name + INPUT for block in self.blocks] + ([self.layer] if self.layer else [])
         with self.call.aside(), tapped(self.call.model, wanted) as taps:
             for batch, counts in _or_blank(batches, self.example):

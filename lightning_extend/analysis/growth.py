@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..graph.classifier import class_axis
-from ..model.losses import MISSING, Task, check_labels, task_loss
+from ..model.losses import Task, check_labels, task_loss
 from ..reporting.result import Result, Status, Table
+from ..tasks import MISSING
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

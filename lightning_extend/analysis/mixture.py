@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..activations.store import Store
 from ..graph.products import inner
-from ..graph.spool import Table
 from ..solvers.rows import Rows
 
 ROUNDS = 8
@@ -89,7 +89,7 @@ def _whitened(rows: Rows, labels: Tensor, known: Tensor, count: int, memory: flo
         x = inner(x - centre, whiten)
         return x / x.norm(dim=1, keepdim=True).clamp(min=1e-6) ** (rows.width / (rows.width + 32))
 
-    table = Table(memory)
+    table = Store(memory).column()
     for _, x in rows.chunks():
         table.append(embed(x))
     return Rows(table.tensor()), embed(known)

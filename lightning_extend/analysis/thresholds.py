@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import ModelIO, one_loader
-from ..errors import ExtendError, nearest
+from ..errors import ExtendError, check_choice, nearest
 from ..graph.modes import unwrapped
 from ..metrics.scores import check_labels, labelled_rows, log_probabilities, without_padding
-from ..model.losses import check_choice
 from ..model.names import class_names_of
 from ..reporting.result import Result, Status, Table, class_labels, shorten
 from ..reporting.terminal import progress

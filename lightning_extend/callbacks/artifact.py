@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from ..errors import ExtendError
-from ..reporting.log import is_a
+from ..runtime.internals import is_a
 from .base import AnyCallback, is_ours
 
 

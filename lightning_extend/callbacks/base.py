@@ -7,9 +7,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from ..batches import ModelIO
-from ..reporting.log import publish
 from ..reporting.result import Result
 from ..reporting.terminal import show
+from ..runtime.publishing import publish
 
 
 def is_ours(pl_module: nn.Module) -> bool:

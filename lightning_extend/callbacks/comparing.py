@@ -13,7 +13,7 @@ from ..errors import ExtendError, listing
 from ..graph.modes import private_copy
 from ..metrics.scores import is_multilabel
 from ..model.names import class_names_of
-from ..modules.settings import refuse_sharding
+from ..runtime.settings import refuse_sharding
 from .base import is_ours
 from .monitor import Monitor
 from .reference import Memo, Snapshot

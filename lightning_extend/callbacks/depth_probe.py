@@ -8,9 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 from ..analysis.probe import probe_depths
 from ..batches import ModelIO
 from ..errors import ExtendError
-from ..modules.loaders import Pass, precision, train_loader
-from ..reporting.log import publish
 from ..reporting.terminal import show
+from ..runtime.loaders import Pass, precision, train_loader
+from ..runtime.publishing import publish
 from .base import ResultCallback, is_ours
 
 
@@ -50,7 +50,7 @@ class DepthProbe(ResultCallback):
             with precision(trainer):
                 result = probe_depths(
                     ours.network if ours else pl_module,
-                    Pass(loader, pl_module, shard=False, shuffle=True),
+                    Pass(loader, pl_module.trainer, shard=False, shuffle=True),
                     self.task or getattr(ours, "task", None),
                     io=self.io_of(pl_module),
                     layers=self.layers,

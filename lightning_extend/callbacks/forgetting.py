@@ -11,8 +11,8 @@ from ..errors import ExtendError, listing
 from ..metrics import ErrorRate
 from ..metrics.scores import without_padding
 from ..model.extended import ExtendedModel
-from ..modules.loaders import val_loaders
-from ..modules.settings import refuse_sharding
+from ..runtime.loaders import val_loaders
+from ..runtime.settings import refuse_sharding
 from .monitor import Monitor, Seen
 from .watch import SCORES, Outputs, has_several_heads
 

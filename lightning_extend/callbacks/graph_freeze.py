@@ -13,10 +13,11 @@ from ..analysis.freeze import FreezeResult, call_for, dependencies, guard_of, pl
 from ..batches import ModelIO
 from ..errors import ExtendError, OutputMovedError, listing
 from ..graph.guard import Guard, named_tensors
-from ..modules.loaders import precision
-from ..modules.settings import refuse_settings
-from ..reporting.log import is_a, publish
 from ..reporting.terminal import show
+from ..runtime.internals import is_a
+from ..runtime.loaders import precision
+from ..runtime.publishing import publish
+from ..runtime.settings import refuse_settings
 from .base import ResultCallback, is_ours
 from .sampling import first_batches, training_data
 

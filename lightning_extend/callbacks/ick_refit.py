@@ -16,10 +16,10 @@ from ..errors import ExtendError
 from ..model.containment import uncontained
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
-from ..modules.loaders import Pass, precision, val_loaders
-from ..modules.settings import refuse_sharding
-from ..reporting.log import is_a
 from ..reporting.terminal import progress
+from ..runtime.internals import is_a
+from ..runtime.loaders import Pass, precision, val_loaders
+from ..runtime.settings import refuse_sharding
 from .base import ResultCallback, is_ours
 from .sampling import first_batches, training_data
 from .stages import Stages, is_last_validation
@@ -142,7 +142,7 @@ class ICKRefit(ResultCallback):
         limit = trainer.limit_train_batches
         if trainer.num_training_batches == math.inf and self._epoch_length == math.inf:  # the data may have no end
             limit = self._batches
-        train = Pass(self._training_data(trainer), pl_module, limit=limit)
+        train = Pass(self._training_data(trainer), pl_module.trainer, limit=limit)
         val = chain.from_iterable(self._held_out(trainer, pl_module))
         with precision(trainer), uncontained(self._final.call.model):
             if isinstance(pl_module, AddClasses) and pl_module.max_cannibalisation:
@@ -169,7 +169,7 @@ class ICKRefit(ResultCallback):
 
     def _held_out(self, trainer: Trainer, pl_module: LightningModule) -> list[Pass]:
         if self.loader is not None:
-            return [Pass(self.loader, pl_module)]
+            return [Pass(self.loader, pl_module.trainer)]
         loaders = val_loaders(trainer) if trainer.enable_validation else {}
         if isinstance(pl_module, AddOutput) and len(loaders) > 1:
             loaders.pop("old", None)  # it has the labels of the base's task
@@ -177,7 +177,7 @@ class ICKRefit(ResultCallback):
             raise ExtendError(
                 "ICKRefit judges a re-fit on held-out data. Give fit a validation loader, or set loader=."
             )
-        return [Pass(loader, pl_module, limit=trainer.limit_val_batches) for loader in loaders.values()]
+        return [Pass(loader, pl_module.trainer, limit=trainer.limit_val_batches) for loader in loaders.values()]
 
     def _rate(self, trainer: Trainer) -> float:
         weight = self._final.blocks[0].layer.weight

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..analysis.convergence import FixedInputs, SimilarityResult, similarities
 from ..batches import ModelIO
-from ..modules.loaders import Pass, precision, val_loaders
-from ..modules.settings import refuse_sharding
+from ..runtime.loaders import Pass, precision, val_loaders
+from ..runtime.settings import refuse_sharding
 from .base import ResultCallback, is_ours
 from .sampling import training_data
 
@@ -60,7 +60,7 @@ class LayerConvergence(ResultCallback):
         loader = training_data(trainer, loader, "LayerConvergence(loader=...)")
         model: Any = pl_module.network if is_ours(pl_module) else pl_module
         with precision(trainer):
-            batches = Pass(loader, pl_module, shard=False, shuffle=True)
+            batches = Pass(loader, pl_module.trainer, shard=False, shuffle=True)
             self._fixed = FixedInputs(model, batches, self.layers, self.examples, self.io_of(pl_module))
             self._before, self._step = self._fixed.subspaces(), trainer.global_step
 

@@ -10,11 +10,11 @@ from torchmetrics import Metric
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
-from ..modules.extender import Extender
-from ..modules.loaders import Pass, precision, val_loaders
-from ..modules.ranks import Unpadded, gather
+from ..modules.base import ExtendModule
 from ..reporting.result import Result
 from ..reporting.terminal import progress
+from ..runtime.loaders import Pass, precision, val_loaders
+from ..runtime.ranks import Unpadded, gather
 from .base import ResultCallback, is_ours
 from .watch import SCORES, Outputs, Overhear, run
 
@@ -172,7 +172,7 @@ class Monitor(ResultCallback):
         for member in self._team:
             member._metrics = {}
         for name, loader in loaders.items():
-            for batch in progress(Pass(loader, pl_module, limit=limit), type(self).__name__):
+            for batch in progress(Pass(loader, pl_module.trainer, limit=limit), type(self).__name__):
                 inputs, target = self._unpack(batch, pl_module, len(loaders))
                 with precision(trainer):
                     new, old = self._new_outputs(inputs, pl_module), self.old_outputs(inputs, pl_module)
@@ -211,7 +211,7 @@ class Monitor(ResultCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The last finding must be of the model that fit returns.
-        replaced = isinstance(pl_module, Extender) and pl_module.settle()
+        replaced = isinstance(pl_module, ExtendModule) and pl_module.finish_training()
         if replaced or self._measured_at != trainer.global_step:
             self.measure(trainer, pl_module)
             self._finish(trainer, pl_module)

@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from ..errors import ExtendError
-from ..modules.loaders import Pass, train_loader
-from ..reporting.log import is_a
+from ..runtime.internals import is_a
+from ..runtime.loaders import Pass, train_loader
 
 
 def training_data(trainer: Trainer, given: Any, argument: str) -> Any:
@@ -22,4 +22,4 @@ def training_data(trainer: Trainer, given: Any, argument: str) -> Any:
 
 def first_batches(loader: Any, module: LightningModule, count: int) -> list[Any]:
     """A fair sample of batches, the same on every rank."""
-    return list(Pass(loader, module, shard=False, shuffle=True, limit=max(count, 0)))
+    return list(Pass(loader, module.trainer, shard=False, shuffle=True, limit=max(count, 0)))

@@ -21,7 +21,7 @@ from ..data.text_table import TextTable
 from ..errors import ExtendError
 from ..model.names import class_names_of
 from ..modules.add_classes import AddClasses
-from ..modules.extender import Extender
+from ..modules.base import ExtendModule
 from .job import NATIVE, Job
 
 Runner = Callable[[Inputs], list[Tensor]]
@@ -84,7 +84,7 @@ def _save_preprocessing(job: Job, base: nn.Module, folder: Path) -> None:
         load_processor(source).save_pretrained(folder)
 
 
-def _examples(job: Job, module: Extender) -> list[Inputs]:
+def _examples(job: Job, module: ExtendModule) -> list[Inputs]:
     """A batch to trace, then others to check on: a single example, and the next batches."""
     batches = [module.io.get_inputs(batch, module.network) for batch in islice(job.loader("val", module), 3)]
     if not batches:

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ..batches import one_loader
 from ..data.files import FileData
 from ..errors import ExtendError
-from ..modules.extender import Extender
+from ..modules.base import ExtendModule
 from ..modules.loading import load
 
 EXTENSION, NATIVE = "extension", "native"
@@ -35,12 +35,12 @@ class Job:
     output: Path
     ckpt_path: str | None = None
 
-    def untrained(self) -> Extender:
-        if not isinstance(self.module, Extender):
+    def untrained(self) -> ExtendModule:
+        if not isinstance(self.module, ExtendModule):
             raise ExtendError("This needs a config whose model is AddClasses, AddOutput or AddLayer. Give --config.")
         return self.module
 
-    def trained(self) -> Extender:
+    def trained(self) -> ExtendModule:
         """The config's base with the checkpoint, or else with the extension that fit saved."""
         module, path = self.untrained(), Path(self.ckpt_path or self.output / EXTENSION)
         if not path.exists():

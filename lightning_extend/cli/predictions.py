@@ -11,7 +11,7 @@ from torch import Tensor
 from ..batches import ModelIO, tensors_in
 from ..data.tables import create_table, write_rows
 from ..modules.add_output import AddOutput
-from ..modules.extender import Extender
+from ..modules.base import ExtendModule
 
 
 class PredictionWriter(Callback):
@@ -60,7 +60,7 @@ class PredictionWriter(Callback):
 
 def _columns(module: Any, outputs: Any) -> dict[str, list[Any]]:
     """A batch's columns by name, or none if its outputs are no table."""
-    if not isinstance(module, Extender):  # what they mean is not known, so they stay as they are
+    if not isinstance(module, ExtendModule):  # what they mean is not known, so they stay as they are
         tensors = tensors_in(outputs)
         if any(x.ndim not in (1, 2) for x in tensors.values()) or len({len(x) for x in tensors.values()}) > 1:
             return {}

@@ -24,7 +24,7 @@ from lightning.pytorch.loggers import CSVLogger
 from ..data.files import FileData
 from ..errors import ExtendError
 from ..model.storage import reading
-from ..modules.extender import Extender
+from ..modules.base import ExtendModule
 from ..modules.grow import MAX_EPOCHS, grow
 from .job import EXTENSION, Job, ShortHelp, add_output_argument, output_folder
 from .predictions import PredictionWriter
@@ -106,7 +106,7 @@ class ExtendCLI(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         config = self.config_init[self.subcommand]
-        ours = isinstance(self.model, Extender)
+        ours = isinstance(self.model, ExtendModule)
         if config.optimizer or config.lr_scheduler:
             if ours or not config.optimizer:
                 raise ExtendError(
@@ -152,7 +152,7 @@ class ExtendCLI(LightningCLI):
 
     def after_fit(self) -> None:
         if (
-            isinstance(self.model, Extender)
+            isinstance(self.model, ExtendModule)
             and not self.config.fit.trainer.fast_dev_run
             and self.trainer.is_global_zero
         ):

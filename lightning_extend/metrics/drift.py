@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from ..errors import ExtendError
-from ..model.losses import MISSING
+from ..tasks import MISSING
 from .scores import are_probabilities, classes_last, is_multilabel, log_probabilities
 
 

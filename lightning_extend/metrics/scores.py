@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from ..errors import ExtendError
 from ..graph.classifier import class_axis
-from ..model.losses import MISSING
+from ..tasks import MISSING
 
 
 def is_multilabel(task: str) -> bool:

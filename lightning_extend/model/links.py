@@ -8,11 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..errors import ExtendError
+from ..errors import ExtendError, check_choice
 from ..graph.classifier import class_axis
 from ..graph.pooling import pool
 from ..graph.survey import Survey, canonical
-from .losses import check_choice
 
 Relation = Literal["equal", "at_least", "at_most"]
 

@@ -1,6 +1,6 @@
 """Targets and losses of the four tasks, and distillation. No loss here waits for the device."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,16 +9,10 @@ from torch.nn import functional as F
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_rows
 from ..graph.pooling import token_mask
+from ..tasks import MISSING
 
 Task = Literal["regression", "binary", "multiclass", "multilabel"]
-MISSING = -100
 TEMPERATURE = 2.0
-
-
-def check_choice(name: str, value: object, choices: object) -> None:
-    """Refuses a value that the ``Literal`` type ``choices`` does not list."""
-    if value not in get_args(choices):
-        raise ExtendError(f"{name}={value!r} is unknown. Choose one of {listing(get_args(choices))}.")
 
 
 def as_target(target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor:

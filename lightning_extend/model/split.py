@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..activations.rowwise import Rowwise
 from ..batches import Inputs
 from ..extensions.adapted import Adapted
 from ..graph.classifier import class_axis, resized
-from ..graph.rowwise import Rowwise
 from ..graph.taps import INPUT
 from .extended import ExtendedModel
 

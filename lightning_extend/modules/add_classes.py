@@ -9,11 +9,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..activations.store import MEMORY
 from ..analysis.budget import Budget
 from ..analysis.containment import ContainmentResult
 from ..analysis.traffic import KEY, TrafficTaken
 from ..batches import Inputs, ModelIO
-from ..errors import ExtendError
+from ..errors import ExtendError, check_choice
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head, last_taps
 from ..extensions.prototypes import Prototypes
@@ -21,17 +22,18 @@ from ..graph.classifier import ReturnsProbabilities, class_axis, find_classifier
 from ..graph.digest import digest
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
-from ..graph.spool import MEMORY
 from ..graph.survey import Survey
 from ..graph.taps import INPUT
 from ..model.addition import Addition
 from ..model.extended import join
-from ..model.losses import MISSING, as_target, check_choice, check_labels
+from ..model.losses import as_target, check_labels
 from ..model.names import is_encoder
 from ..model.split import Scores, Trainable
-from ..reporting.log import publish
 from ..reporting.result import Result
 from ..reporting.terminal import show
+from ..runtime.loaders import precision
+from ..runtime.publishing import publish
+from ..tasks import MISSING
 from .adder import Adder, Solver
 from .class_data import Tally, check_names, class_ids
 from .class_fit import solve_classes, solve_labels
@@ -39,7 +41,6 @@ from .class_steps import ClassSteps
 from .containing import ContainmentFit
 from .feed import Batch, CacheMode
 from .held_out import HeldOut
-from .loaders import precision
 from .optimizers import LRSchedulerCallable, OptimizerCallable
 from .sample import Sample
 
@@ -372,7 +373,7 @@ class AddClasses(Adder):
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
-    def settle(self) -> bool:
+    def finish_training(self) -> bool:
         self._calibrate()
         return False
 

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from ..analysis.growth import Contest, Growth, Score, Step, contest, tally
 from ..batches import ModelIO, bind
-from ..errors import ExtendError
+from ..errors import ExtendError, check_choice
 from ..graph.modes import evaluating
 from ..model.links import Link
-from ..model.losses import Task, as_target, check_choice
-from ..reporting.log import publish
+from ..model.losses import Task, as_target
 from ..reporting.terminal import show
+from ..runtime.loaders import precision, val_loaders
+from ..runtime.publishing import publish
+from ..runtime.ranks import Unpadded, gather
 from .inserted import Inserted, Trainable, snapshot
 from .layer_passes import Passes
-from .loaders import precision, val_loaders
 from .optimizers import LRSchedulerCallable, OptimizerCallable
-from .ranks import Unpadded, gather
 
 
 class AddLayer(Inserted):
@@ -129,7 +129,7 @@ class AddLayer(Inserted):
         publish(self.results[0], self.trainer, self)
         show(self.results[0])
 
-    def settle(self) -> bool:
+    def finish_training(self) -> bool:
         if self._best is not None and (self.force or self._best[0].won):
             self.learned.load_state_dict(self._best[1])
         elif not self.force:
@@ -137,7 +137,7 @@ class AddLayer(Inserted):
         return True
 
     def _abandon(self) -> None:
-        self.settle()
+        self.finish_training()
         self._passes = self._best = None
 
     # Held-out data.

@@ -7,22 +7,23 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..activations.store import MEMORY
 from ..batches import Inputs, ModelIO
-from ..errors import ExtendError, listing
+from ..errors import ExtendError, check_choice, listing
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head
 from ..graph.classifier import find_classifier
-from ..graph.spool import MEMORY
 from ..graph.survey import Survey
-from ..model.losses import MISSING, Task, as_target, check_choice, check_labels, task_loss
+from ..model.losses import Task, as_target, check_labels, task_loss
 from ..model.split import Scores, Trainable
+from ..runtime.ranks import gather
 from ..solvers.ridge import fit_ridge
 from ..solvers.softmax import fit_logistic, fit_softmax
+from ..tasks import MISSING
 from .adder import Adder, Solver
 from .extracted import Extracted
 from .feed import Batch, CacheMode
 from .optimizers import LRSchedulerCallable, OptimizerCallable
-from .ranks import gather
 from .sample import Sample
 
 

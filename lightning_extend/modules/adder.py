@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from ..batches import Inputs, ModelIO, tensors_in
-from ..errors import ExtendError
+from ..errors import ExtendError, check_choice
 from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension
 from ..extensions.head import Head
 from ..graph.modes import evaluating
-from ..model.losses import check_choice, distillation
+from ..model.losses import distillation
 from ..model.split import Scores, Split, Trainable
+from ..runtime.loaders import Pass, is_limited, precision, train_loader
 from .attached import Attached
 from .changes import Changes, hurry, trim_gradients
 from .evaluation import Evaluation
 from .feed import Batch, CacheMode, Feed
-from .loaders import Pass, is_limited, precision, train_loader
 from .optimizers import LRSchedulerCallable, OptimizerCallable, weight_decay
 from .sample import Sample, take_sample
 from .scoring import Losses
@@ -197,7 +197,7 @@ class Adder(Attached):
             elif not (self._resumed and self.solved):
                 self.solve(feed.scan(loader, "Extracting features", **feed.training_options()))
         streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
-        if streams and not list(Pass(loader, self, limit=1)):
+        if streams and not list(Pass(loader, self.trainer, limit=1)):
             raise ExtendError(
                 "The training data can be read only once, and a fit reads it several times. "
                 "Give a data set whose __iter__ starts again from its first example."
@@ -206,7 +206,7 @@ class Adder(Attached):
 
     def _prepare_steps(self, loader: Any) -> None:
         feed = self.feed
-        repeats, feed.spool.spills = feed.repeats(loader), not feed.endless(loader)
+        repeats, feed.store.spills = feed.repeats(loader), not feed.endless(loader)
         sample = take_sample(feed, loader, repeats)
         if not self.fitted:
             with torch.autocast(self.device.type, enabled=False):
@@ -269,7 +269,7 @@ class Adder(Attached):
 
     def on_train_epoch_end(self) -> None:
         self.feed.rows.end_epoch()
-        self.feed.spool.spills = True
+        self.feed.store.spills = True
         self.log_dict(self._losses.pop(self.trainer), prog_bar=True, sync_dist=True, rank_zero_only=True)
         super().on_train_epoch_end()
 

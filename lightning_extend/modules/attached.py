@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from ..batches import Inputs, ModelIO, bind
-from ..errors import ExtendError
+from ..errors import ExtendError, check_choice
 from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension, Site
 from ..graph.classifier import Classifier
@@ -20,17 +20,17 @@ from ..graph.survey import Survey, canonical
 from ..graph.taps import layer_of
 from ..model.addition import Addition, Layout, describe
 from ..model.extended import ExtendedModel
-from ..model.losses import Task, check_choice
+from ..model.losses import Task
 from ..model.names import class_names_of
 from ..model.native import merge, merge_recall, merge_rounding
 from ..model.split import Trainable
-from .extender import Extender
-from .loaders import Pass, train_loader
+from ..runtime.loaders import Pass, train_loader
+from ..runtime.ranks import gather
+from .base import ExtendModule
 from .optimizers import BASE_LR, LRSchedulerCallable, OptimizerCallable
-from .ranks import gather
 
 
-class Attached(Extender):
+class Attached(ExtendModule):
     """Chooses the taps, builds the extension, and rebuilds it from a description.
 
     Attributes:
@@ -217,7 +217,7 @@ class Attached(Extender):
                 f"Lightning reads a {type(loader).__name__} as several training loaders, and this module takes one. "
                 "Join data sets with ConcatDataset, or wrap ready batches as DataLoader(batches, batch_size=None)."
             )
-        first = next(iter(Pass(loader, self, shard=False, limit=trainer.limit_train_batches)), None)
+        first = next(iter(Pass(loader, self.trainer, shard=False, limit=trainer.limit_train_batches)), None)
         if first is None:
             raise ExtendError("The training data is empty. Check the loader and limit_train_batches.")
         inputs = self.io.get_inputs(first, self)
@@ -232,7 +232,7 @@ class Attached(Extender):
     def run_probe(self, loader: Any, first: Any) -> None:
         from ..analysis.probe import probe_depths
 
-        batches = Pass(loader, self, shard=False, shuffle=True)  # bounded anyway; one batch would prove nothing
+        batches = Pass(loader, self.trainer, shard=False, shuffle=True)  # bounded anyway; one batch would prove nothing
         # Rank 0's result stands for all, as augmentation may differ between ranks.
         self.probe = gather(probe_depths(self.original.base, batches, self.task, io=self.io), self.trainer)[0]
         self.results = [self.probe]

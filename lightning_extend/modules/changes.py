@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import ExtendError
 from ..extensions.adapted import Adapted
 from ..graph.modes import evaluating
-from .loaders import precision
+from ..runtime.loaders import precision
 
 if TYPE_CHECKING:
     from .adder import Adder

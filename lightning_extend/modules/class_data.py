@@ -11,8 +11,8 @@ from torch import Tensor
 from ..errors import ExtendError, listing, nearest
 from ..model.losses import check_labels
 from ..model.names import spellings
+from ..runtime.ranks import gather
 from .numbering import check_numbering
-from .ranks import gather
 
 SENT_SHARE = 1 / 3
 ENOUGH = 5  # Examples with which an old class defends itself, and a new one shows how far it reaches.

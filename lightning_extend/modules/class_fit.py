@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from ..extensions.head import Head
 from ..graph.modes import full_precision
 from ..model.containment import rows_of
-from ..model.losses import MISSING
+from ..runtime.ranks import gather
 from ..solvers.softmax import fit_logistic, fit_softmax
+from ..tasks import MISSING
 from . import replay
 from .class_data import ENOUGH, Tally, check_labels_vary
 from .class_rows import ClassSample
@@ -19,7 +20,6 @@ from .class_table import ClassTable
 from .containing import ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
-from .ranks import gather
 from .strays import BLENDS, STRAYS_WEIGHT, make_strays
 
 if TYPE_CHECKING:

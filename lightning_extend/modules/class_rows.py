@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..graph.classifier import class_rows
-from ..model.losses import MISSING
+from ..runtime.ranks import gather
 from ..solvers.folds import scrambled
-from .ranks import gather
+from ..tasks import MISSING
 
 if TYPE_CHECKING:
     from .add_classes import AddClasses

@@ -14,15 +14,16 @@ from ..batches import Inputs
 from ..graph.classifier import class_rows
 from ..graph.digest import example_keys
 from ..graph.modes import full_precision
-from ..model.losses import MISSING, as_target, task_loss
+from ..model.losses import as_target, task_loss
 from ..model.split import Scores
+from ..runtime.loaders import train_loader
+from ..runtime.ranks import gather
+from ..tasks import MISSING
 from .class_data import Tally, check_labels_vary
 from .class_rows import ClassSample, draw_order, labelled_rows
 from .containing import ContainmentFit, lift
 from .extracted import Extracted
 from .feed import Batch
-from .loaders import train_loader
-from .ranks import gather
 from .sample import Sample, check_finite
 from .strays import STRAYS_WEIGHT, make_strays
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..extensions.head import Head
-from ..model.losses import MISSING
+from ..runtime.ranks import gather
+from ..tasks import MISSING
 from . import replay
 from .class_rows import draw_order, labelled_rows
 from .extracted import Extracted
 from .feed import Batch
-from .ranks import gather
 from .views import later_views, views_wanted
 
 if TYPE_CHECKING:

@@ -8,8 +8,9 @@ from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
 from ..graph.classifier import class_axis
-from ..model.losses import MISSING, task_loss
-from .ranks import Unpadded
+from ..model.losses import task_loss
+from ..runtime.ranks import Unpadded
+from ..tasks import MISSING
 from .scoring import Losses, metric_inputs, task_metrics
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..activations.store import Store
 from ..graph.modes import full_precision
-from ..graph.spool import Table
+from ..runtime.ranks import gather
 from .feed import Batch, Feed
-from .ranks import gather
 from .sample import check_finite
 from .views import later_views, views_wanted
 
@@ -19,7 +19,7 @@ class Extracted:
 
     def __init__(self, feed: Feed, memory: float) -> None:
         self.feed, self.memory = feed, memory
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, Any] = {}
         self.examples = 0
 
     def frozen(self, batch: Batch) -> Any:
@@ -47,7 +47,7 @@ class Extracted:
     def append(self, **columns: Tensor) -> None:
         for name, rows in columns.items():
             # Features and scores may each be most of the data; a label or a key is a few bytes a row.
-            self.tables.setdefault(name, Table(self.memory / 2)).append(rows)
+            self.tables.setdefault(name, Store(self.memory / 2).column()).append(rows)
 
     def columns(self, spare: int = 0) -> dict[str, Tensor]:
         """This rank's rows. A rank that read no batch gets empty columns of the right kind.

@@ -10,17 +10,17 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..activations.cache import BatchCache, RowCache
+from ..activations.rowwise import Rowwise
+from ..activations.store import Store
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
-from ..graph.cache import BatchCache, RowCache
 from ..graph.digest import digest
-from ..graph.rowwise import Rowwise
-from ..graph.spool import Spool
 from ..model.split import Split
 from ..reporting.terminal import progress
-from .extender import Extender
-from .loaders import Pass, as_step_gets, edits_batches, is_limited, reseed, train_loader, variant
-from .ranks import gather
+from ..runtime.loaders import Pass, as_step_gets, edits_batches, is_limited, reseed, train_loader, variant
+from ..runtime.ranks import gather
+from .base import ExtendModule
 
 CacheMode = Literal["auto", "dataset", False]
 TRIAL_BATCHES = 16  # read under fast_dev_run, as one batch seldom holds every class
@@ -48,10 +48,10 @@ class Rows:
 class Feed:
     """The caches of one fit. Outside ``fit`` it caches nothing."""
 
-    def __init__(self, module: Extender, io: ModelIO, training: Split, judging: Split, memory: float) -> None:
+    def __init__(self, module: ExtendModule, io: ModelIO, training: Split, judging: Split, memory: float) -> None:
         self.module, self.io, self.training, self.judging = module, io, training, judging
-        self.spool = spool = Spool(memory)
-        self.rows, self.batches = RowCache(training.frozen, spool), BatchCache(judging.frozen, spool)
+        self.store = store = Store(memory)
+        self.rows, self.batches = RowCache(training.frozen, store), BatchCache(judging.frozen, store)
         self.rows.on = self.batches.on = False
         self.once = Rowwise(training.frozen)  # for a solver's single pass
         self._fixed: dict[int, tuple[Any, Tensor]] = {}  # a row's cache key and target, by index in the data set
@@ -69,7 +69,7 @@ class Feed:
 
     def scan(self, loader: Any, description: str, **options: Any) -> Iterator[Batch]:
         """One more pass over a loader."""
-        for raw in progress(Pass(loader, self.module, **options), description):
+        for raw in progress(Pass(loader, self.module.trainer, **options), description):
             yield self.read(raw)
 
     def training_options(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Feed:
 
     def repeats(self, loader: Any) -> bool:
         """Whether a batch is the same when read with other random numbers."""
-        passes = (Pass(loader, self.module, shard=False, limit=1, seed=seed) for seed in (1, 2))
+        passes = (Pass(loader, self.module.trainer, shard=False, limit=1, seed=seed) for seed in (1, 2))
         first, second = ([digest(self.read(raw).host.tensors) for raw in batches] for batches in passes)
         return first == second
 
@@ -97,7 +97,7 @@ class Feed:
         steps = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
         epochs = length_hint(loader) * (trainer.max_epochs or 0)
         batches = min(count if count > 0 else math.inf for count in (steps, epochs))
-        whole = length_hint(Pass(loader, self.module, shard=False))
+        whole = length_hint(Pass(loader, self.module.trainer, shard=False))
         return 0 < whole <= batches + 1 and not is_limited(trainer.limit_train_batches)
 
     def extracted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -129,7 +129,7 @@ class Feed:
         if edits_batches(self.module, "on_before_batch_transfer"):
             raise ExtendError("cache='dataset' would skip your batch transfer hooks. Use cache='auto'.")
         options = self.training_options()
-        order: Any = Pass(loader, self.module, **options).batches
+        order: Any = Pass(loader, self.module.trainer, **options).batches
         for indices, batch in zip(order.batch_sampler, self.scan(loader, "Reading the data", **options), strict=True):
             keys, target = self.rows.keys(batch.host), self.io.get_target(batch.raw)
             # A step rebuilds the mask from the lengths, so only plain right padding will do.

@@ -15,10 +15,10 @@ from ..analysis.growth import Growth, Step
 from ..errors import ExtendError
 from ..graph.modes import evaluating
 from ..graph.surgery import Insertion
-from ..reporting.log import publish
 from ..reporting.terminal import show
+from ..runtime.loaders import Pass, precision
+from ..runtime.publishing import publish
 from .add_layer import AddLayer
-from .loaders import Pass, precision
 
 MAX_EPOCHS = 30
 
@@ -98,7 +98,7 @@ class _Step(AddLayer):
     def report(self, step: Step) -> None:
         sums = torch.zeros(5, dtype=torch.float64)
         with evaluating(self), precision(self.trainer):
-            for batch in Pass(self.share, self):
+            for batch in Pass(self.share, self.trainer):
                 sums += self._measure(batch)[1]
         found = self._contest(sums)
         self.record.steps.append(replace(step, contest=found, kept=self.force or (step.kept and found.won)))

@@ -17,9 +17,9 @@ from ..graph.digest import example_keys
 from ..graph.modes import evaluating
 from ..graph.pooling import token_mask
 from ..model.extended import join
+from ..runtime.loaders import precision, train_loader, val_loaders
+from ..runtime.ranks import gather
 from .feed import Batch
-from .loaders import precision, train_loader, val_loaders
-from .ranks import gather
 from .traffic import OldTraffic
 
 if TYPE_CHECKING:

@@ -8,22 +8,22 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batches import Inputs, ModelIO
-from ..errors import ExtendError, listing
+from ..errors import ExtendError, check_choice, listing
 from ..graph.modes import device_of, evaluating, private_copy
 from ..graph.surgery import Insertion, attach, insert, reached
 from ..graph.taps import layer_of
 from ..model.extended import ExtendedModel
-from ..model.losses import Task, check_choice
+from ..model.losses import Task
 from ..model.names import class_names_of
-from .extender import Extender
-from .loaders import Pass, train_loader, val_loaders
+from ..runtime.loaders import Pass, train_loader, val_loaders
+from .base import ExtendModule
 from .optimizers import BASE_LR, LRSchedulerCallable, OptimizerCallable
 
 Trainable = Literal["layer", "all"]
 LAYER_LR = 1e-3
 
 
-class Inserted(Extender):
+class Inserted(ExtendModule):
     """``model`` is ``original`` itself until an example, a batch or a saved description gives the layers a size."""
 
     block: nn.Module | None
@@ -108,7 +108,7 @@ class Inserted(Extender):
 
     def _sample(self) -> Any:
         loader = train_loader(self.trainer) if self._fitting else next(iter(val_loaders(self.trainer).values()), None)
-        batches = list(Pass([] if loader is None else loader, self, shard=False, shuffle=True, limit=1))
+        batches = list(Pass([] if loader is None else loader, self.trainer, shard=False, shuffle=True, limit=1))
         if not batches:
             raise ExtendError("There is no batch to size the new layer from. Give example=, or data to fit on.")
         return batches[0]

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..activations.cache import BatchCache, RowCache
+from ..activations.store import Store
 from ..analysis.growth import mistakes
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
-from ..graph.cache import BatchCache, RowCache
 from ..graph.cut import Cut, find_cut, run_above
 from ..graph.modes import evaluating
-from ..graph.spool import Spool
 from ..graph.survey import Survey
 from ..graph.taps import INPUT, first_tensor, tapped
 from ..model.links import Link, Links
@@ -51,8 +51,8 @@ class Passes:
         self.judges = any(link.where == "previous_right" for link in links)
         self.needs = self.taps + [SCORES] * (distill > 0 or self.judges)
 
-        spool = Spool()
-        self.rows, self.batches = RowCache(self._frozen, spool), BatchCache(self._frozen_for_validation, spool)
+        store = Store()
+        self.rows, self.batches = RowCache(self._frozen, store), BatchCache(self._frozen_for_validation, store)
         self.rows.on, self.batches.on = cache and bool(self.needs), cache
         if self.rows.on:
             with evaluating(grown):

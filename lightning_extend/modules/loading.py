@@ -12,10 +12,10 @@ from ..model import storage
 from .add_classes import AddClasses
 from .add_layer import AddLayer
 from .add_output import AddOutput
-from .extender import STATE, Extender, check_base, plain_model
+from .base import STATE, ExtendModule, check_base, plain_model
 
 
-def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn.Module | None = None) -> Extender:
+def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn.Module | None = None) -> ExtendModule:
     """Opens a folder that ``save`` wrote, or a Lightning checkpoint, on the base that it was trained on.
 
     ``io`` is needed only if the module's own held functions, and ``block`` only if an AddLayer had your own: code is
@@ -31,7 +31,7 @@ def load(path: str | Path, base: nn.Module, io: ModelIO | None = None, block: nn
     else:
         description, tensors = storage.read(path)
         tensors[STATE] = storage.encode(description)
-    kinds: dict[str, type[Extender]] = {kind.__name__: kind for kind in (AddClasses, AddLayer, AddOutput)}
+    kinds: dict[str, type[ExtendModule]] = {kind.__name__: kind for kind in (AddClasses, AddLayer, AddOutput)}
     with storage.reading(path):
         if io is None and description["io_functions"]:
             raise ExtendError(

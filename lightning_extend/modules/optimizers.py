@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from .loaders import train_loader, val_loaders
+from ..runtime.loaders import train_loader, val_loaders
 
 # LightningCLI's own aliases, without importing its parser.
 OptimizerCallable = Callable[[Iterable], Optimizer]

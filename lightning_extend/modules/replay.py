@@ -9,7 +9,7 @@ from torch import Tensor
 from ..batches import Inputs
 from ..graph.taps import INPUT
 from ..model.extended import ExtendedModel
-from .ranks import gather
+from ..runtime.ranks import gather
 
 
 def store(model: ExtendedModel, features: Tensor, labels: Tensor, keys: Tensor, count: int, trainer: Trainer) -> None:

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import ExtendError
 from ..graph.pooling import real_rows, token_mask
+from ..runtime.ranks import gather
 from .feed import Feed
-from .ranks import gather
 
 ROWS, BYTES = 256, 2**27
 

@@ -6,8 +6,9 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics import classification as metrics
 
 from ..graph.classifier import class_rows
-from ..model.losses import MISSING, Task
-from .ranks import gather
+from ..model.losses import Task
+from ..runtime.ranks import gather
+from ..tasks import MISSING
 
 
 class Losses:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch.utils.data import IterableDataset
 
+from ..runtime.loaders import train_loader
 from .feed import Batch, Feed
-from .loaders import train_loader
 
 ENOUGH_ROWS = 600  # Of one class. More views of it add little.
 MOST_VIEWS = 30

@@ -1,0 +1,1 @@
+"""The state and the work of one fit, apart from the LightningModule."""
