@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..errors import listing
 from ..metrics import LogitDrift
 from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
 
@@ -17,11 +18,15 @@ class DriftResult(Result):
     """``max``, ``mean``, ``kl`` and ``flip_rate`` of the old outputs, over all that was watched.
 
     ``parts`` has what ``metrics.LogitDrift`` computed for each loader or output, or under '' if there is only one.
+    ``watched`` names the layers or outputs that were compared, if those are not simply the model's scores.
     """
 
     title, key = "Drift of the old outputs", "drift"
 
-    def __init__(self, metrics: Mapping[str, LogitDrift], class_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, metrics: Mapping[str, LogitDrift], class_names: Sequence[str] | None = None, watched: Sequence[str] = ()
+    ) -> None:
+        self.watched = list(watched)
         self.parts = {name: metric.compute() for name, metric in metrics.items() if metric.count}
         # Several outputs may differ in width, and then the names fit only some.
         self.labels = {
@@ -30,23 +35,37 @@ class DriftResult(Result):
         }
         self.count = sum(int(part["count"]) for part in self.parts.values())
         self.max = max((float(part["max"]) for part in self.parts.values()), default=math.nan)
-        self.mean, self.kl, self.flip_rate = (
-            sum(float(part[key]) * int(part["count"]) for part in self.parts.values()) / (self.count or math.nan)
-            for key in _HEADLINE[1:]
-        )
+        self.mean = self._mean_over_parts("mean")
+        self.kl = self._mean_over_parts("kl")
+        self.flip_rate = self._mean_over_parts("flip_rate")
+
+    def _mean_over_parts(self, key: str) -> float:
+        if not self.count:
+            return math.nan
+        return sum(float(part[key]) * int(part["count"]) for part in self.parts.values()) / self.count
 
     def status(self) -> Status:
-        return "ok" if self.max == 0 else "warn" if math.isfinite(self.max) else "fail"
+        if self.max == 0:
+            return "ok"
+        return "warn" if math.isfinite(self.max) else "fail"
 
     def verdict(self) -> str:
+        subject = f"The watched outputs ({_named(self.watched)})" if self.watched else "The old outputs"
+        if not self.count:
+            return f"{subject} are untested: there were no rows of scores."
         if self.max == 0:
-            return f"The old outputs are bit for bit the same on all {self.count:,} rows of scores."
-        if not math.isfinite(self.max):
-            return "The old outputs moved: some are now NaN or infinite."
-        return (
-            f"The old outputs moved, by up to {self.max:.3g} and by {self.mean:.3g} on average. "
-            f"The decision among the old classes changed in {self.flip_rate:.2%} of {self.count:,} rows of scores."
-        )
+            return f"{subject} are bit for bit the same on all {self.count:,} rows of scores."
+        if math.isfinite(self.max):
+            sentences = [
+                f"{subject} moved, by up to {self.max:.3g} and by {self.mean:.3g} on average.",
+                f"The decision among the old classes changed in {self.flip_rate:.2%} of {self.count:,} rows of scores.",
+            ]
+        else:
+            sentences = [f"{subject} moved: some are now NaN or infinite."]
+        if len(self.parts) > 1:
+            moved = [name for name, part in self.parts.items() if part["max"] != 0]
+            sentences.append(f"What moved: {_named(moved)} ({len(moved)} of {len(self.parts)} parts).")
+        return " ".join(sentences)
 
     def scalars(self) -> dict[str, float]:
         scalars = {f"drift/{key}": getattr(self, key) for key in _HEADLINE}
@@ -89,3 +108,7 @@ class DriftResult(Result):
         title = f"The {len(shown)} that moved most, of {len(rows):,}" if rows[15:] else "Change of each old score"
         axes.set(xlabel="absolute change", title=title)
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
+
+
+def _named(names: Sequence[str]) -> str:
+    return listing((shorten(name, 60) for name in names), 5)

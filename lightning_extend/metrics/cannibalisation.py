@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from ..errors import ExtendError
-from .scores import as_rows, check_labels, classes_last, is_multilabel, label_matrix, labelled_rows, log_probabilities
+from .kinds import KindAwareMetric
+from .scores import as_rows, check_labels, classes_last, is_multilabel, label_matrix, labelled_rows
 
 _PER_CLASS = ("support", "predicted", "correct")
 _PER_OLD_CLASS = ("lost", "compared", "old_predicted", "old_correct", "flipped")
 
 
-class Cannibalisation(Metric):
+class Cannibalisation(KindAwareMetric):
     """The share of old-class examples that a model gives to a new class, with every class's precision and recall.
 
     The first ``num_old`` scores are the old classes. With ``task="multilabel"`` an example counts once for each of its
@@ -40,14 +40,14 @@ class Cannibalisation(Metric):
     mass: Tensor
 
     def __init__(self, num_old: int, num_new: int = 1, task: str = "multiclass", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(models=1, **kwargs)
         if num_old < 1 or num_new < 0:
             raise ExtendError(f"num_old must be at least 1 and num_new at least 0, not {num_old} and {num_new}.")
         self.num_old, self.num_new, self.multilabel = num_old, num_new, is_multilabel(task)
         for name in _PER_CLASS + _PER_OLD_CLASS:
             self.add_state(name, torch.zeros(num_old + num_new * (name in _PER_CLASS), dtype=torch.long), "sum")
         self.add_state("taken", torch.zeros(num_old, num_new, dtype=torch.long), "sum")
-        self.add_state("mass", torch.tensor(0, dtype=torch.float32), "sum")
+        self.add_state("mass", torch.zeros(2, dtype=torch.float32), "sum")  # One for each reading.
 
     def update(self, scores: Tensor, target: Tensor, old: Tensor | None = None) -> None:
         """``scores`` are the new model's logits. ``old`` are the old model's, needed for the negative flips."""
@@ -72,13 +72,16 @@ class Cannibalisation(Metric):
 
         chosen, is_old = rows.argmax(1), labels < k
         lost = is_old & (chosen >= k)
+        mass = rows.new_zeros(2)
+        for index, reading in enumerate(self.readings(0, rows)):
+            mass[index] = reading[is_old, k:].exp().sum()
         counts = {
             "support": tally(labels, k + m),
             "predicted": tally(chosen, k + m),
             "correct": tally(labels[chosen == labels], k + m),
             "lost": tally(labels[lost], k),
             "taken": tally(labels[lost] * m + chosen[lost] - k, k * m).view(k, m),
-            "mass": log_probabilities(rows[is_old])[:, k:].exp().sum(),
+            "mass": mass,
         }
         if old is None:
             return counts
@@ -121,7 +124,7 @@ class Cannibalisation(Metric):
         return {
             "rate": self.lost.sum() / support.sum(),
             "worst": rates[rates.nan_to_num(-1).argmax()],
-            "mass": self.mass / support.sum(),
+            "mass": self.mass[self.true_reading(0)] / support.sum(),
             "negative_flip_rate": self.flipped.sum() / self.compared.sum(),
             "class_rate": rates,
             "lost": self.lost,

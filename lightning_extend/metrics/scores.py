@@ -8,6 +8,8 @@ from ..errors import ExtendError
 from ..graph.classifier import class_axis
 from ..tasks import MISSING
 
+SUM_TOLERANCE = 1e-2  # Probabilities in bfloat16 sum to 1 only within 4e-3.
+
 
 def is_multilabel(task: str) -> bool:
     if task not in ("multiclass", "multilabel"):
@@ -24,15 +26,59 @@ def as_rows(scores: Tensor) -> Tensor:
     return classes_last(scores).flatten(0, -2)
 
 
-def are_probabilities(scores: Tensor) -> Tensor:
-    """Whether the model ends in a softmax. The classes are on the last axis."""
-    return (scores >= 0).all() & ((scores.float().sum(-1) - 1).abs() < 1e-2).all() & (scores.shape[-1] > 1)
+class ScoreKind:
+    """Whether one model's scores are logits or probabilities. Keep one for each model, for a whole pass.
+
+    Logits may sum to 1 by chance, and probabilities always do. So one row that is no distribution settles it for good,
+    and until then the scores count as probabilities. Rows are (rows, classes), with all of the model's classes.
+    """
+
+    AS_LOGITS, AS_PROBABILITIES = 0, 1  # The positions in the list that ``readings`` gives.
+
+    def __init__(self) -> None:
+        self.probabilities = True
+        self._read_as_probabilities = False
+
+    def observe(self, rows: Tensor) -> None:
+        """Takes these rows as evidence. A row with NaN is none."""
+        if self.probabilities:
+            rows = rows.detach().float()
+            negative = (rows < 0).any(1)
+            unnormalised = (rows.sum(1) - 1).abs() > SUM_TOLERANCE
+            self.probabilities = rows.shape[1] > 1 and not (negative | unnormalised).any()
+
+    def log_probabilities(self, rows: Tensor) -> Tensor:
+        """Reads every batch as it read the first, and refuses one which proves that reading wrong.
+
+        A caller never meets that refusal if it has ``observe`` see all the rows first, or keeps both ``readings``.
+        """
+        readings = self.readings(rows)
+        if self.probabilities:
+            self._read_as_probabilities |= len(rows) > 0
+            return readings[self.AS_PROBABILITIES]
+        if self._read_as_probabilities:
+            raise ExtendError(
+                "The model's first scores summed to 1 and were read as probabilities, but later ones do not. If they "
+                "are logits, use larger batches, or set io=ModelIO(scores=...) to their log_softmax."
+            )
+        return readings[self.AS_LOGITS]
+
+    def readings(self, rows: Tensor, classes: int | None = None) -> list[Tensor]:
+        """Log-probabilities if the rows are logits and, unless that is ruled out, if they are probabilities.
+
+        They are normalised over the first ``classes``. After the last batch, ``probabilities`` says which was right.
+        """
+        self.observe(rows)
+        rows = rows[:, :classes]
+        readings = [rows.log_softmax(1)]
+        if self.probabilities:
+            readings.append(rows.clamp(min=1e-30).log().log_softmax(1))
+        return readings
 
 
-def log_probabilities(rows: Tensor, normalised: Tensor | None = None) -> Tensor:
-    """Of logits, or of scores that are probabilities already."""
-    normalised = are_probabilities(rows) if normalised is None else normalised
-    return torch.where(normalised, rows.clamp(min=1e-30).log(), rows).log_softmax(1)
+def log_probabilities(rows: Tensor) -> Tensor:
+    """Of all of a model's scores at once. Batch by batch, keep a ``ScoreKind``."""
+    return ScoreKind().log_probabilities(rows)
 
 
 def labelled_rows(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
