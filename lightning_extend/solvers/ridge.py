@@ -1,10 +1,29 @@
 """Least squares with a penalty, in closed form from one pass over the features."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from .folds import FOLDS, deal, keys_of, typical_variance
-from .rows import Columns, Rows, as_linear, solving
+from .rows import Columns, Rows, as_linear, shares, solving
+
+# Cross-validation tries three penalties a decade, from 1e4 down to 1e-6 times a typical feature's variance.
+STRONGEST_EXPONENT, WEAKEST_EXPONENT, PENALTIES = 4, -6, 31
+# An eigenvalue below this share of the largest is float64's rounding, which is 2e-16 in each of many terms.
+NULL_EIGENVALUE = 1e-13
+TINY = 1e-300  # It stands for zero in a divisor.
+
+
+class _Products(NamedTuple):
+    """The weighted X'X, X'y and y'y, where X ends in a column of ones. A first axis may count folds."""
+
+    xx: Tensor
+    xy: Tensor
+    yy: Tensor
+
+    def over_folds(self) -> "_Products":
+        return _Products(self.xx.sum(0), self.xy.sum(0), self.yy.sum(0))
 
 
 def fit_ridge(
@@ -12,6 +31,7 @@ def fit_ridge(
     targets: Tensor,
     l2: float | None = None,
     *,
+    weight: Tensor | None = None,
     folds: Tensor | None = None,
     distributed: bool = False,
 ) -> nn.Linear:
@@ -21,89 +41,125 @@ def fit_ridge(
         features: (examples, width). Read in chunks, so it may be memory-mapped.
         targets: (examples,) or (examples, targets). NaN marks a missing one.
         l2: The penalty; the bias has none. ``None`` cross-validates it. The result has it as ``.l2``.
+        weight: One for each example. The mean is weighted by it, and so is the held-out error.
         folds: An integer key for each example. Equal keys share a fold. Default: a hash of the features.
         distributed: Each rank passes its own examples, perhaps none, and all get the same layer.
     """
     with solving(features, l2):
         rows = Rows(features, distributed)
         rows.require_finite()
-        columns = Columns.of(rows, targets)
-        mean, variance = rows.moments()
-        centre = (rows.sum(columns.values.double().sum(0)) / rows.sum(columns.known.sum(0))).to(rows.dtype)
-        fold = torch.zeros(len(rows), device=rows.device)
-        if l2 is None:
-            fold = deal(rows, keys_of(rows, folds))[0].clamp(min=0)
-        # The weights lie in the span of the examples, which is the smaller space if they are few.
-        basis = None
-        if rows.total < rows.width:
-            basis = torch.linalg.qr((rows.gather(rows.features.to(rows.dtype))[0] - mean).T).Q
+        # In float32 a large offset, such as a timestamp's, would take the digits that tell the targets apart.
+        columns = Columns.of(rows, targets, torch.float64)
+        if weight is not None:
+            weight = rows.aligned("weight", weight)
+            rows.require(weight.shape[1:] in ((), (1,)), "weight must have one number for each example.")
+        share = shares(rows, weight, columns.known).T.double()
+        target_mean = rows.sum((share * columns.values).sum(0)) / rows.sum(share.sum(0))
+        feature_mean, variance = rows.moments()
+        basis = _span_of_examples(rows, feature_mean) if rows.total < rows.width else None
+        fold = deal(rows, keys_of(rows, folds))[0].clamp(min=0) if l2 is None else None
 
-        systems = []
-        for group in _groups(rows, columns.known):
-            y, part = columns.values[:, group] - centre[group], fold.where(columns.known[:, group[0]], -1)
-            systems.append((group, *_products(rows, mean, basis, y, part, FOLDS if l2 is None else 1)))
+        groups = _groups(rows, columns.known)
+        products = []
+        for group in groups:
+            centred = columns.values[:, group] - target_mean[group]
+            products.append(_products(rows, feature_mean, basis, centred, share[:, group[0]], fold))
         if l2 is None:
-            grid = typical_variance(variance) * torch.logspace(4, -6, 31, dtype=torch.float64, device=rows.device)
-            l2 = float(grid[torch.stack([_held_out(*system[1:], grid) for system in systems]).sum(0).argmin()])
+            l2 = _cross_validate(products, typical_variance(variance))
 
-        weight, bias = mean.new_zeros(len(centre), rows.width), centre.clone()
-        for group, xx, xy, _ in systems:
-            values, vectors, moments, x_mean, y_mean = _spectrum(xx.sum(0), xy.sum(0))
-            solution = vectors @ (moments / (values[:, None] + l2 * xx[:, -1, -1].sum()))
-            weight[group] = solution.T.to(rows.dtype) if basis is None else solution.T.to(rows.dtype) @ basis.T
-            bias[group] += (y_mean - x_mean @ solution - weight[group].double() @ mean.double()).to(rows.dtype)
-        return as_linear(weight, bias, l2)
+        slopes = feature_mean.new_zeros(len(target_mean), rows.width)
+        bias = target_mean.clone()
+        for group, by_fold in zip(groups, products, strict=True):
+            equations = _NormalEquations(by_fold.over_folds())
+            solution = equations.eigenvectors @ equations.solve_in_eigenbasis(l2)
+            found = solution.T.to(rows.dtype)
+            slopes[group] = found if basis is None else found @ basis.T
+            bias[group] += equations.y_mean - equations.x_mean @ solution
+        bias -= slopes.double() @ feature_mean.double()
+        return as_linear(slopes, bias.to(rows.dtype), l2)
+
+
+def _span_of_examples(rows: Rows, mean: Tensor) -> Tensor:
+    """An orthonormal basis of the centred examples. The weights lie in it, and it is small if they are few."""
+    examples, _ = rows.gather(rows.features.to(rows.dtype))
+    return torch.linalg.qr((examples - mean).T).Q
 
 
 def _groups(rows: Rows, known: Tensor) -> list[Tensor]:
     """Targets that are known in the same examples, and so share their normal equations."""
-    left, groups = torch.arange(known.shape[1], device=rows.device), []
+    groups = []
+    left = torch.arange(known.shape[1], device=rows.device)
     while len(left):
-        same = rows.sum((known[:, left] != known[:, left[:1]]).sum(0)) == 0
-        groups.append(left[same])
-        left = left[~same]
+        like_first = rows.sum((known[:, left] != known[:, left[:1]]).sum(0)) == 0
+        groups.append(left[like_first])
+        left = left[~like_first]
     return groups
 
 
 def _products(
-    rows: Rows, mean: Tensor, basis: Tensor | None, y: Tensor, fold: Tensor, folds: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """X'X, X'y and y'y of each fold, where X ends in a column of ones."""
+    rows: Rows, mean: Tensor, basis: Tensor | None, y: Tensor, share: Tensor, fold: Tensor | None
+) -> _Products:
+    """The products of each fold; without ``fold``, of one that holds every example.
+
+    They are in float64, as X'X squares the features' condition number.
+    """
+    folds = 1 if fold is None else FOLDS
     width = 1 + (rows.width if basis is None else basis.shape[1])
-    shapes = [(width, width), (width, y.shape[1]), (y.shape[1],)]
-    xx, xy, yy = (mean.new_zeros(folds, *shape, dtype=torch.float64) for shape in shapes)
+    xx = y.new_zeros(folds, width, width)
+    xy = y.new_zeros(folds, width, y.shape[1])
+    yy = y.new_zeros(folds, y.shape[1])
     for part, x in rows.chunks():
-        x = nn.functional.pad(x - mean if basis is None else (x - mean) @ basis, (0, 1), value=1)
+        x = x - mean if basis is None else (x - mean) @ basis
+        x = nn.functional.pad(x, (0, 1), value=1)
         for index in range(folds):
-            inside = fold[part] == index
-            # Double precision, as X'X squares the features' condition number.
-            a, b = x[inside].double(), y[part][inside].double()
-            xx[index].addmm_(a.T, a)
-            xy[index].addmm_(a.T, b)
-            yy[index] += b.square().sum(0)
-    return rows.sum(xx), rows.sum(xy), rows.sum(yy)
+            inside = share[part] > 0
+            if fold is not None:
+                inside &= fold[part] == index
+            root = share[part][inside, None].sqrt()
+            weighted_x = x[inside].double().mul_(root)
+            weighted_y = y[part][inside].mul_(root)
+            xx[index].addmm_(weighted_x.T, weighted_x)
+            xy[index].addmm_(weighted_x.T, weighted_y)
+            yy[index] += weighted_y.square().sum(0)
+    return _Products(rows.sum(xx), rows.sum(xy), rows.sum(yy))
 
 
-def _spectrum(xx: Tensor, xy: Tensor) -> tuple[Tensor, ...]:
-    """Eigenvalues and eigenvectors of the centred X'X, X'y in that basis, and the means of X and y."""
-    count = xx[-1, -1].clamp(min=1)
-    x_mean, y_mean = xx[-1, :-1] / count, xy[-1] / count
-    values, vectors = torch.linalg.eigh(xx[:-1, :-1] - count * x_mean.outer(x_mean))
-    moments = vectors.T @ (xy[:-1] - count * x_mean.outer(y_mean))
-    # Directions in which nothing varies get no weight, even with no penalty.
-    return values.where(values > 1e-13 * values[-1], torch.inf), vectors, moments, x_mean, y_mean
+class _NormalEquations:
+    """The centred equations in the eigenbasis of X'X, where each penalty costs only a division."""
+
+    def __init__(self, products: _Products) -> None:
+        xx, xy, _ = products
+        mass = xx[-1, -1].clamp(min=TINY)
+        self.x_mean = xx[-1, :-1] / mass
+        self.y_mean = xy[-1] / mass
+        eigenvalues, self.eigenvectors = torch.linalg.eigh(xx[:-1, :-1] - mass * self.x_mean.outer(self.x_mean))
+        # Directions in which nothing varies get no weight, even with no penalty.
+        self.eigenvalues = eigenvalues.where(eigenvalues > NULL_EIGENVALUE * eigenvalues[-1], torch.inf)
+        self.right_side = self.eigenvectors.T @ (xy[:-1] - mass * self.x_mean.outer(self.y_mean))
+
+    def solve_in_eigenbasis(self, l2: float | Tensor) -> Tensor:
+        return self.right_side / (self.eigenvalues[:, None] + l2)
 
 
-def _held_out(xx: Tensor, xy: Tensor, yy: Tensor, grid: Tensor) -> Tensor:
+def _cross_validate(products: list[_Products], scale: float) -> float:
+    device = products[0].xx.device
+    grid = scale * torch.logspace(STRONGEST_EXPONENT, WEAKEST_EXPONENT, PENALTIES, dtype=torch.float64, device=device)
+    errors = torch.stack([_held_out_errors(by_fold, grid) for by_fold in products]).sum(0)
+    return float(grid[errors.argmin()])
+
+
+def _held_out_errors(by_fold: _Products, grid: Tensor) -> Tensor:
     """For each penalty, the held-out squared error as a share of each target's variance, summed over targets."""
-    errors = xx.new_zeros(len(grid), xy.shape[-1])
-    for a, b, c in zip(xx, xy, yy, strict=True):
-        values, vectors, moments, x_mean, y_mean = _spectrum(xx.sum(0) - a, xy.sum(0) - b)
-        # From the eigenbasis to weights and a bias.
-        back = torch.block_diag(vectors, a.new_ones(1, 1))
-        back[-1, :-1] = -x_mean @ vectors
-        a, b = back.T @ a @ back, back.T @ b
+    whole = by_fold.over_folds()
+    errors = grid.new_zeros(len(grid), len(whole.yy))
+    for xx, xy, yy in zip(*by_fold, strict=True):
+        training = _NormalEquations(_Products(whole.xx - xx, whole.xy - xy, whole.yy - yy))
+        # This takes a solution in the eigenbasis, with the targets' mean last, to weights and a bias.
+        to_layer = torch.block_diag(training.eigenvectors, xx.new_ones(1, 1))
+        to_layer[-1, :-1] = -training.x_mean @ training.eigenvectors
+        held_xx = to_layer.T @ xx @ to_layer
+        held_xy = to_layer.T @ xy
         for index, l2 in enumerate(grid):
-            solution = torch.cat([moments / (values[:, None] + l2 * xx[:, -1, -1].sum()), y_mean[None]])
-            errors[index] += c + (solution * (a @ solution - 2 * b)).sum(0)
-    return (errors / yy.sum(0).clamp(min=1e-300)).sum(1)
+            solution = torch.cat([training.solve_in_eigenbasis(l2), training.y_mean[None]])
+            errors[index] += yy + (solution * (held_xx @ solution - 2 * held_xy)).sum(0)
+    return (errors / whole.yy.clamp(min=TINY)).sum(1)

@@ -101,8 +101,8 @@ class Columns:
     known: Tensor
 
     @classmethod
-    def of(cls, rows: Rows, targets: Tensor) -> "Columns":
-        targets = rows.aligned("targets", targets).to(rows.dtype)
+    def of(cls, rows: Rows, targets: Tensor, dtype: torch.dtype) -> "Columns":
+        targets = rows.aligned("targets", targets).to(dtype)
         targets = targets[:, None] if targets.ndim == 1 else targets.flatten(1)
         rows.require(not targets.isinf().any(), "A target is infinite. Mark a missing one with NaN.")
         known = ~targets.isnan()
@@ -110,6 +110,21 @@ class Columns:
         if empty:
             raise ExtendError(f"Target {empty[0]} is missing (NaN) in every example. Label some, or leave it out.")
         return cls(targets.nan_to_num(0), known)
+
+
+def shares(rows: Rows, weight: Tensor | None, known: Tensor) -> Tensor:
+    """The weights as (targets, examples), summing to one for each target over all ranks."""
+    share = known.to(rows.dtype)
+    if weight is not None:
+        weight = rows.aligned("weight", weight).to(rows.dtype)
+        fits = weight.shape[1:] in ((), (1,), known.shape[1:])
+        rows.require(fits, f"weight has the shape {tuple(weight.shape)}. Give one number for each example.")
+        rows.require((weight.isfinite() & (weight >= 0)).all(), "A weight is negative, NaN or infinite. Correct it.")
+        share = share * (weight[:, None] if weight.ndim == 1 else weight)
+    total = rows.sum(share.sum(0, dtype=torch.float64))
+    if not total.all():
+        raise ExtendError("Every weight is zero, so there is nothing to fit. Give some examples a positive weight.")
+    return (share / total.to(rows.dtype)).T.contiguous()
 
 
 @contextmanager

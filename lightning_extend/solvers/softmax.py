@@ -7,7 +7,7 @@ from ..errors import ExtendError
 from .lbfgs import minimise
 from .objective import Objective
 from .penalty import cross_validate
-from .rows import Columns, Rows, as_linear, solving
+from .rows import Columns, Rows, as_linear, shares, solving
 
 NEVER = 1e-13  # the prior of a class with no examples, whose best bias is minus infinity
 
@@ -68,7 +68,7 @@ def fit_softmax(
             # The ranks decide together: one of them may hold as many examples as there are classes.
             if rows.sum(torch.tensor(int(weight.shape != labels.shape))) and weight.shape == (classes,):
                 weight = weight[labels]
-        share = _shares(rows, weight, torch.ones_like(labels, dtype=torch.bool)[:, None])
+        share = shares(rows, weight, torch.ones_like(labels, dtype=torch.bool)[:, None])
         labels = (labels - first).clamp(min=-1)
         prior = rows.sum((labels + 1).bincount(share[0].double(), classes - first + 1).double()).to(rows.dtype)
 
@@ -104,10 +104,10 @@ def fit_logistic(
     with solving(features, l2):
         rows = Rows(features, distributed)
         rows.require_finite()
-        columns = Columns.of(rows, targets)
+        columns = Columns.of(rows, targets, rows.dtype)
         y = columns.values.T
         rows.require(((y == 0) | (y == 1)).all(), "The targets must be 0, 1, or NaN where missing.")
-        share = _shares(rows, weight, columns.known)
+        share = shares(rows, weight, columns.known)
         positive, negative = (rows.sum((share * side).sum(1)).clamp(min=NEVER) for side in (y, 1 - y))
         start = y.new_zeros(len(y), 1, rows.width + 1)
         start[:, 0, -1] = (positive / negative).log() * bias
@@ -143,16 +143,3 @@ def _parameters(rows: Rows, anchor: Tensor | nn.Linear) -> Tensor:
         raise ExtendError(f"The anchor must be finite and (classes, {rows.width}); it is {tuple(weights.shape)}.")
     last = weights.new_zeros(len(weights)) if bias is None else bias
     return torch.cat([weights, last[:, None]], 1).to(rows.device, rows.dtype)
-
-
-def _shares(rows: Rows, weight: Tensor | None, known: Tensor) -> Tensor:
-    """The weights as (targets, examples), summing to one for each target over all ranks."""
-    share = known.to(rows.dtype)
-    if weight is not None:
-        weight = rows.aligned("weight", weight).to(rows.dtype)
-        rows.require((weight.isfinite() & (weight >= 0)).all(), "A weight is negative, NaN or infinite. Correct it.")
-        share = share * (weight[:, None] if weight.ndim == 1 else weight)
-    total = rows.sum(share.sum(0, dtype=torch.float64))
-    if not total.all():
-        raise ExtendError("Every weight is zero, so there is nothing to fit. Give some examples a positive weight.")
-    return (share / total.to(rows.dtype)).T.contiguous()

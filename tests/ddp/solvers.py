@@ -30,6 +30,8 @@ def case_shards_give_the_result_of_one_process(folder):
         (fit_logistic, x, hot, {}),
         (fit_ridge, x, hot, {}),
         (fit_ridge, wide, hot, {}),
+        (fit_ridge, x, hot, {"weight": torch.rand(200) * (1 + y)}),
+        (fit_ridge, wide, hot, {"weight": torch.rand(200) * (1 + y)}),
     ]
     for cut in (70, 0):
         mine = slice(cut, None) if rank else slice(cut)

@@ -224,6 +224,49 @@ def test_ridge_cross_validation_is_near_the_best_penalty_on_unseen_data(n):
     assert errors[0] < 1.05 * min(errors) < min(errors[1], errors[-1])
 
 
+@pytest.mark.parametrize("shape", ["plain", "wide"])
+def test_weighted_ridge_equals_scikit_learn(shape):
+    x, _ = problem()
+    targets, weight = x[:, :2].square() + 100, 1e3 * torch.rand(300) ** 4
+    targets[::3, 1] = torch.nan
+    weight[::7] = 0
+    x = SHAPES[shape](x)
+    ours = fit_ridge(x, targets, 0.05, weight=weight).double()(x.double())
+    for column, found in zip(targets.T, ours.T, strict=True):
+        known = ~column.isnan()
+        theirs = Ridge(0.05 * float(weight[known].sum()))
+        theirs.fit(x[known].double().numpy(), column[known].numpy(), weight[known].numpy())
+        torch.testing.assert_close(found, torch.tensor(theirs.predict(x.double().numpy())), atol=1e-3, rtol=0)
+
+
+def test_weighted_ridge_chooses_the_penalty_with_the_least_weighted_held_out_error():
+    x = torch.randn(100, 20).double()
+    noise = torch.where(torch.arange(100) % 2 == 0, 1, 30)
+    y, weight = x @ torch.randn(20).double() + noise * torch.randn(100), 1 / noise.double().square()
+    fold, _ = deal(rows.Rows(x), keys_of(rows.Rows(x), None))
+
+    def held_out_error(l2):
+        total = 0
+        for held in (fold == index for index in range(5)):
+            model = Ridge(l2 * float(weight.sum())).fit(x[~held].numpy(), y[~held].numpy(), weight[~held].numpy())
+            total += weight[held] @ (torch.tensor(model.predict(x[held].numpy())) - y[held]).square()
+        return total
+
+    chosen, step = fit_ridge(x, y, weight=weight).l2, 10 ** (1 / 3)
+    assert held_out_error(chosen) < min(held_out_error(chosen * step), held_out_error(chosen / step))
+    assert held_out_error(chosen) < held_out_error(fit_ridge(x, y).l2) / 2
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [(-torch.ones(300), "negative"), (torch.zeros(300), "zero"), (torch.ones(4), "each"), (torch.ones(300, 2), "each")],
+)
+def test_bad_weights_for_ridge(weight, message):
+    x, _ = problem()
+    with pytest.raises(ExtendError, match=message):
+        fit_ridge(x, x[:, :2], weight=weight)
+
+
 def test_folds_are_stratified_and_keep_duplicates_together():
     x, y = problem(200)
     twice = rows.Rows(x.repeat(2, 1))
