@@ -13,6 +13,7 @@ import lightning_extend as lx
 PACKAGE = Path(lx.__file__).parent
 LAYERS = ["cli", "data", "callbacks", "modules", "fitting", "runtime", "analysis", "reporting", "metrics"]
 LAYERS += ["model", "extensions", "tasks", "solvers", "activations", "graph", "batches", "errors", "logs"]
+LAYERS += ["torch_internals"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Inputs
+from ..torch_internals import own_buffers, own_parameters
 from .modes import deep_copy, evaluating
 from .survey import Survey
 from .taps import INPUT, Taps, tapped
@@ -25,7 +26,7 @@ class Cut(TypedDict):
 
 def twin(model: nn.Module) -> nn.Module:
     """The same structure on the same weights, so that layers can be swapped or hooked in one and not the other."""
-    shared = {id(held): held for module in model.modules() for held in (module._parameters, module._buffers)}
+    shared = {id(held): held for module in model.modules() for held in (own_parameters(module), own_buffers(module))}
     copy = deep_copy(model, shared)
     for layer in copy.modules():
         if isinstance(layer, nn.TransformerEncoder):  # only its own fused layers can take nested tensors

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..batches import Inputs, tensors_in
+from ..torch_internals import TorchDispatchMode, written_arguments
 from .guard import named_tensors
 from .taps import tapped
 
@@ -177,9 +177,9 @@ def _extent(x: Tensor) -> tuple[int, int]:
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
-    for index, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            yield from tensors_in(args[index] if index < len(args) else kwargs.get(argument.name)).values()
+    for position, name in written_arguments(func):
+        argument = args[position] if position < len(args) else kwargs.get(name)
+        yield from tensors_in(argument).values()
 
 
 def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:

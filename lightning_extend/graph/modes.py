@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from ..errors import ExtendError
+from ..torch_internals import forward_hooks, own_children, with_tables, without_compile_wrapper
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside a ``torch.compile`` wrapper, so that its layers keep their names."""
     if not isinstance(model, nn.Module):
         raise ExtendError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    return getattr(model, "_orig_mod", model)
+    return without_compile_wrapper(model)
 
 
 def private_copy(model: nn.Module) -> nn.Module:
@@ -42,7 +43,7 @@ def private_copy(model: nn.Module) -> nn.Module:
 def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     clone = copy.deepcopy(model, memo)
     for module in clone.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for hooks in forward_hooks(module):
             hooks.update({key: _rebound(hook, memo) for key, hook in hooks.items()})
     return clone
 
@@ -81,12 +82,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def restored(model: nn.Module) -> Iterator[list[nn.Module]]:
     """Undoes a forward pass's swap of layers, as BigBird's on a short text. The list then has those who swapped."""
-    before = [(module, vars(module) | {"_modules": dict(module._modules)}) for module in model.modules()]
+    before = [(module, dict(vars(module)), dict(own_children(module))) for module in model.modules()]
     changed: list[nn.Module] = []
     yield changed
-    changed += [module for module, state in before if module._modules != state["_modules"]]
-    for module, state in before if changed else ():
-        vars(module).update(state)
+    changed += [module for module, _, children in before if own_children(module) != children]
+    for module, state, children in before if changed else ():
+        vars(module).update(with_tables(state, children=children))
 
 
 def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:

@@ -9,18 +9,38 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..logs import give_up
+from ..torch_internals import onednn_linear
+
+# Below these sizes the call costs more than it saves.
+FEWEST_ROWS = 5
+FEWEST_MULTIPLICATIONS = 2**22
+
+_onednn_works = torch.backends.mkldnn.is_available()
+
 
 def inner(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """``a @ b.T + bias``."""
-    if not _suits(a, b):
-        return a @ b.T if bias is None else torch.addmm(bias, a, b.T)
-    b, bias = b if b.T.is_contiguous() else b.contiguous(), bias if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b, bias, "none", [], "")
+    global _onednn_works
+    if _suits(a, b):
+        weight = b if b.T.is_contiguous() else b.contiguous()
+        try:
+            return onednn_linear(a.contiguous(), weight, None if bias is None else bias.contiguous())
+        except (AttributeError, RuntimeError) as error:
+            product = _plain_inner(a, b, bias)  # If the arguments are at fault, this raises too.
+            _onednn_works = False
+            give_up("oneDNN's faster matrix products", f"this torch's operator raised {error!r:.200}")
+            return product
+    return _plain_inner(a, b, bias)
+
+
+def _plain_inner(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return a @ b.T if bias is None else torch.addmm(bias, a, b.T)
 
 
 def _suits(a: Tensor, b: Tensor) -> bool:
-    plain = all(x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided for x in (a, b))
-    return plain and len(a) > 4 and a.numel() * len(b) > 2**22 and torch.backends.mkldnn.is_available()
+    is_plain = all(x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided for x in (a, b))
+    return _onednn_works and is_plain and len(a) >= FEWEST_ROWS and a.numel() * len(b) > FEWEST_MULTIPLICATIONS
 
 
 class _Frozen(torch.autograd.Function):
@@ -36,12 +56,14 @@ class _Frozen(torch.autograd.Function):
         return inner(gradient, ctx.saved_tensors[0].T), None, None
 
 
-def _linear(layer: nn.Linear, input: Tensor) -> Tensor:  # the name that Linear's callers may use
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:  # Linear's callers may pass ``input`` by that name.
     learns = torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters())
-    plain = type(input) is Tensor and type(layer.weight) is nn.Parameter and not input.is_nested and input.ndim > 1
-    if learns or not plain or torch.is_autocast_enabled("cpu") or not _suits(x := input.flatten(0, -2), layer.weight):
-        return F.linear(input, layer.weight, layer.bias)
-    return _Frozen.apply(x, layer.weight, layer.bias).unflatten(0, input.shape[:-1])
+    is_plain = type(input) is Tensor and type(layer.weight) is nn.Parameter and not input.is_nested and input.ndim > 1
+    if is_plain and not learns and not torch.is_autocast_enabled("cpu"):
+        rows = input.flatten(0, -2)
+        if _suits(rows, layer.weight):
+            return _Frozen.apply(rows, layer.weight, layer.bias).unflatten(0, input.shape[:-1])
+    return F.linear(input, layer.weight, layer.bias)
 
 
 @contextmanager

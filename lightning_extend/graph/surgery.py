@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..batches import Inputs, bind, tensors_in
 from ..errors import ExtendError, listing
+from ..torch_internals import own_children, tree_flatten, tree_unflatten
 from .modes import device_of, evaluating, private_copy
 from .residual import Residual, Shape, plan_residual
 from .survey import CONTAINERS, Survey
@@ -148,7 +148,7 @@ def _free_name(model: nn.Module, place: str) -> str:
     path = [layer_of(place)]
     holder = find_layer(model, path[0])
     while isinstance(holder, CONTAINERS) and len(holder):
-        name, holder = list(holder._modules.items())[0 if place.endswith(INPUT) else -1]
+        name, holder = list(own_children(holder).items())[0 if place.endswith(INPUT) else -1]
         path.append(name)
     if isinstance(holder, CONTAINERS):
         raise ExtendError(f"{'.'.join(path)!r} is an empty container. Choose the layer before it.")

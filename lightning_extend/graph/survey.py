@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..batches import Inputs
 from ..errors import ExtendError, listing
+from ..torch_internals import edit_count
 from .modes import evaluating
 from .taps import INPUT, find_layer, first_tensor, layer_of, tapped
 
@@ -67,7 +68,7 @@ class Survey:
             point.flipped = self._flipped(point.shape)
             point.length = len(value) if isinstance(value, tuple) else 0
             point.tensor = self._numbers.setdefault(tensor, len(self.points))
-            point.edits = 0 if tensor.is_inference() else tensor._version
+            point.edits = edit_count(tensor)
 
     def _flipped(self, shape: tuple[int, ...]) -> bool:
         """Read from the output of the last weight layer, whose channel axis is known."""
