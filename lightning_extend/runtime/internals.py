@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 
 
@@ -37,6 +39,36 @@ def running_loaders(trainer: Trainer) -> tuple[dict[str, Any], bool]:
     names = given if isinstance(given, Mapping) and is_flat else range(len(loaders))
     in_turn = is_flat and (combined._mode == "sequential" or len(loaders) == 1)
     return dict(zip(map(str, names), loaders, strict=True)), in_turn
+
+
+def combining_mode(combined: CombinedLoader) -> Any:
+    return combined._mode
+
+
+def adds_distributed_sampler(trainer: Trainer) -> bool:
+    """The Trainer's ``use_distributed_sampler``."""
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def wrapped_sampler(sampler: Any) -> Any:
+    """The user's sampler inside the wrapper with which Lightning shards it. Any other sampler is returned as it is."""
+    if isinstance(sampler, DistributedSamplerWrapper):
+        return sampler.dataset._sampler  # type: ignore[attr-defined]
+    return sampler
+
+
+def reload_interval(trainer: Trainer) -> int:
+    """The Trainer's ``reload_dataloaders_every_n_epochs``, which its type annotations leave out."""
+    return trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+
+
+def overfits(trainer: Trainer) -> bool:
+    """Whether ``overfit_batches`` is set, under which Lightning does not shuffle."""
+    return trainer.overfit_batches > 0  # type: ignore[attr-defined]
+
+
+def set_current_epoch(trainer: Trainer, epoch: int) -> None:
+    trainer.fit_loop.epoch_progress.current.completed = epoch
 
 
 def before_transfer(module: LightningModule, batch: Any, loader_index: int) -> Any:

@@ -1,86 +1,71 @@
-"""Extra passes over a Trainer's data that leave its run exactly as it would have been."""
+"""The one pass over a loader: it gives what the Trainer's own loop would, and leaves the run as it would have been."""
 
-import copy
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    WeightedRandomSampler,
-)
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-from ..errors import ExtendError
+from ..batches import tensors_in
+from ..graph.modes import evaluating
+from ..logs import Fallbacks
+from .copies import is_indexed, length_of, stream_copy, variant
+from .epochs import first_epoch_served, is_limited, within_limit
+from .randomness import OwnRandomNumbers, reseed
+from .ranks import gather
+from .sampling import Row, draws_of, loader_of, merged, samples_batches, shuffled
+from .shards import data_sets_differ, has_distributed_sampler, ranks_have_own_rows, streams_differ
+from .sources import train_loader, train_loaders, val_loaders
+from .stages import Stage, as_step_gets, edits_batches, in_stage, precision
 
-Stage = Literal["train", "val", "test"]
+__all__ = [
+    "Loaded",
+    "Pass",
+    "Stage",
+    "as_step_gets",
+    "edits_batches",
+    "is_limited",
+    "precision",
+    "ranks_have_own_rows",
+    "reseed",
+    "train_loader",
+    "train_loaders",
+    "val_loaders",
+    "variant",
+]
 
 
 class Loaded(NamedTuple):
     """One batch of a pass."""
 
     batch: Any  # As a step gets it.
-    indices: list[int] | None  # Its rows in the data set, if the loader has such a thing.
-    weights: torch.Tensor | None  # How often the sampler draws each row, 1 on average. None if all are drawn alike.
-
-
-def train_loaders(trainer: Trainer) -> Iterator[Any]:
-    """Each training loader that the run would read: one, unless the Trainer reloads it between epochs."""
-    yield train_loader(trainer)
-
-
-def ranks_have_own_rows(loader: Any, trainer: Trainer) -> bool:
-    """Whether each rank's loader is another, so that a row index means nothing on another rank."""
-    return False
-
-
-def train_loader(trainer: Trainer) -> Any:
-    """The training loader as the user gave it, or None. Lightning has no public way to it before training starts."""
-    source = trainer.fit_loop._data_source
-    with isolate_rng():
-        loader = source.dataloader() if source.is_defined() else None
-    return getattr(loader, "original", loader)  # cache="dataset" puts a stand-in there
-
-
-def val_loaders(trainer: Trainer) -> dict[str, Any]:
-    """The validation loaders by name (a mapping's keys, else positions). Empty if validation is off."""
-    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-    if not loop._data_source.is_defined() or trainer.limit_val_batches == 0:
-        return {}
-    with isolate_rng():
-        loaders: Any = loop._data_source.dataloader()
-    loaders = getattr(loaders, "iterables", loaders)
-    if isinstance(loaders, Mapping):
-        return {str(name): loader for name, loader in loaders.items()}
-    if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
-        return {str(index): loader for index, loader in enumerate(loaders)}
-    return {} if loaders is None else {"0": loaders}
-
-
-def precision(trainer: Trainer) -> AbstractContextManager[Any]:
-    """The autocast that the Trainer's steps run under. Hooks run outside it."""
-    return trainer.precision_plugin.forward_context()
+    indices: list[int] | None  # Its rows in the data set. None for a stream, or if collating changed their number.
+    weights: Tensor | None  # How often the sampler draws each row, 1 on average. None if all are drawn alike.
 
 
 class Pass:
     """A loader's batches as a step would get them, without touching its workers, generator or the global RNG.
 
+    Each row that the sampler would draw in the run is read once. A batch that is None is skipped.
+
+    Make a sharded pass on every rank at the same point, because the ranks may compare their loaders then. Reading it
+    exchanges nothing, so each rank may stop early or read it again. A pass with ``shard=False`` never exchanges.
+
     Args:
-        shard: Each rank reads its own share, with no row twice. Otherwise every rank reads all.
+        stage: The loop whose place it takes, as the data set and the transfer hooks see it.
+        index: The ``dataloader_idx`` for those hooks.
+        shard: Each row is read on one rank only, and a rank may get none. Otherwise each rank reads all that it has.
         shuffle: A fixed random order, so that the first batches of sorted data are a fair sample.
         limit: As the Trainer's ``limit_train_batches``.
         seed: For the random numbers of augmentation. By default they go on from the run's own.
+
+    Attributes:
+        batches: What is read, before the transfer hooks.
+        shuffled: Whether the first rows are a fair sample of all.
     """
 
     def __init__(
@@ -95,118 +80,132 @@ class Pass:
         limit: float = 1.0,
         seed: int | None = None,
     ) -> None:
-        if isinstance(loader, Iterator):
-            raise ExtendError(
-                "The data is a one-shot iterator, so an extra pass would use up its batches. "
-                "Give a DataLoader or a list of batches."
-            )
-        self.module, self.seed = trainer.lightning_module, seed
-        share = slice(trainer.global_rank, None, trainer.world_size) if shard else slice(None)
-        self.limit = limit if isinstance(limit, int) else None
-        self.batches: Iterable[Any] = loader
-        self.shuffled = False  # whether the first rows are a fair sample of all
-        if isinstance(loader, list | tuple):
-            self.batches = _some(list(loader), limit, shuffle)[share]
-        elif isinstance(loader, DataLoader):
-            if isinstance(loader.dataset, IterableDataset):
-                # A shallow copy, so that an epoch counter in the data set does not advance.
-                self.batches = variant(loader, dataset=copy.copy(loader.dataset))
-            elif loader.batch_sampler is None:
-                self.batches = variant(loader, sampler=_some(_drawn(loader.sampler), limit, shuffle)[share])
-            else:
-                batches = _some(_index_batches(loader, shuffle, is_limited(limit)), limit, False)[share]
-                self.batches = variant(loader, batch_sampler=batches)
-                self.shuffled = shuffle and loader.batch_size is not None
+        self._trainer = trainer
+        self._stage = stage
+        self._index = index
+        self._seed = seed
+        self._epoch = first_epoch_served(loader)
+        self._fallbacks = Fallbacks()
+        self._hooks_need_eval = stage != "train" and edits_batches(trainer.lightning_module, "on_before_batch_transfer")
+
+        self.batches: Iterable[Any]
+        self.shuffled = False
+        self._places = slice(None)  # Which of those batches are this rank's.
+        self._rows: list[list[Row]] | None = None
+        self._weights: dict[Row, float] | None = None
+        self._items_are_batches = False
+
+        shard = shard and trainer.world_size > 1
+        if is_indexed(loader):
+            self._plan_rows(loader, shard, shuffle, limit)
+        else:
+            self._plan_stream(loader, shard, shuffle, limit)
 
     def __length_hint__(self) -> int:
-        try:
-            return len(self.batches) if isinstance(self.batches, Sized) else 0
-        except TypeError:  # a DataLoader over an iterable data set
-            return 0
+        return len(range(length_of(self.batches) or 0)[self._places])
 
     def __iter__(self) -> Iterator[Any]:
-        # The pass has random numbers of its own, swapped in for each batch: a reader may stop or raise at any one.
-        with isolate_rng():
-            if self.seed is not None:
-                reseed(self.seed)
-            batches, state = (as_step_gets(batch, self.module) for batch in self._raw()), _collect_rng_states()
-        while True:
-            with isolate_rng():
-                _set_rng_states(state)
-                batch, state = next(batches, None), _collect_rng_states()
-            if batch is None:
-                return
+        for _, batch in self._read():
             yield batch
 
     def loaded(self) -> Iterator[Loaded]:
-        order = self.batches.batch_sampler if isinstance(self.batches, DataLoader) else None
-        for place, batch in enumerate(self):
-            yield Loaded(batch, order[place] if isinstance(order, list) else None, None)
+        """The batches with their rows' indices and weights."""
+        for place, batch in self._read():
+            if self._rows is None:
+                yield Loaded(batch, None, None)
+            else:
+                yield self._with_rows(batch, self._rows[place])
 
-    def _raw(self) -> Iterator[Any]:
-        if self.seed is not None and isinstance(self.batches, DataLoader):
-            self.batches.generator = torch.Generator().manual_seed(self.seed)  # which seeds the workers
-        yield from islice(self.batches, self.limit)
+    def _plan_rows(self, loader: DataLoader[Any], shard: bool, shuffle: bool, limit: float) -> None:
+        trainer = self._trainer
+        draws = draws_of(loader, trainer, self._stage)
+        shared = has_distributed_sampler(loader, trainer)
+        others_weigh = False
+        if shard and (draws.observed or not shared):
+            ranks = gather(draws, trainer)
+            shared = shared or not data_sets_differ(loader, ranks, trainer, self._stage)
+            if shared:
+                draws = merged(ranks)
+            else:
+                others_weigh = any(other.weights() for other in ranks)
 
+        self._weights = draws.weights()
+        if self._weights is None and others_weigh:  # The ranks must agree on whether there are weights.
+            self._weights = dict.fromkeys(draws.rows, 1.0)
 
-def reseed(seed: int) -> None:
-    for start in (torch.manual_seed, random.seed, np.random.seed):
-        start(seed)
+        if shuffle or (draws.unordered and is_limited(limit)):
+            draws = draws.shuffled()
+        rows = draws.batches
+        if shard and shared:
+            # A number of batches holds for each rank, and a fraction for them all.
+            total = limit * trainer.world_size if isinstance(limit, int) else limit
+            rows = rows[trainer.global_rank : within_limit(len(rows), total) : trainer.world_size]
+        else:
+            rows = rows[: within_limit(len(rows), limit)]
 
+        self._rows = rows
+        self._items_are_batches = loader.batch_sampler is None and not samples_batches(loader)
+        self.batches = loader_of(loader, rows)
+        self.shuffled = shuffle and draws.batch_size is not None and not self._items_are_batches
 
-def is_limited(limit: float) -> bool:
-    """The whole number 1 is one batch, and the fraction 1.0 is all."""
-    return isinstance(limit, int) or limit < 1
+    def _plan_stream(self, loader: Any, shard: bool, shuffle: bool, limit: float) -> None:
+        trainer = self._trainer
+        self.batches = stream_copy(loader, trainer, self._seed)
+        if shuffle and isinstance(self.batches, list | tuple):
+            loader = self.batches = shuffled(self.batches)
 
+        length = length_of(self.batches)
+        end = limit if isinstance(limit, int) else None
+        if length is not None and limit < 1:
+            end = within_limit(length, limit)
+        self._places = slice(end)
 
-def variant(loader: DataLoader[Any], **changes: Any) -> Any:
-    """The loader with other rows, and its own workers and random numbers. A subclass's ``__iter__`` still applies."""
-    # A stateful loader's own iterator would need its own samplers.
-    other = object.__new__(DataLoader if hasattr(loader, "state_dict") else type(loader))
-    fresh = {"generator": torch.Generator().manual_seed(0), "persistent_workers": False, "_iterator": None}
-    vars(other).update(vars(loader) | fresh | {"in_order": True} | changes)
-    return other
+        if shard and not streams_differ(loader, end, trainer, self._stage):
+            self._places = slice(trainer.global_rank, end, trainer.world_size)
+            self._seed = self._seed or 0  # A stream that shuffles itself must do so alike on every rank.
 
+    def _read(self) -> Iterator[tuple[int, Any]]:
+        """The reader may stop or raise at any batch, so the run has its own state back before each is given."""
+        random_numbers = OwnRandomNumbers(self._trainer, self._seed)
+        batches = self._transferred()
+        while True:
+            with random_numbers, self._as_in_the_loop():
+                found = next(batches, None)
+            if found is None:
+                return
+            yield found
 
-def as_step_gets(batch: Any, module: LightningModule) -> Any:
-    """A loader's batch after the Trainer's conversion, transfer hooks and move to the device."""
-    trainer = module.trainer
-    return trainer.strategy.batch_to_device(
-        module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-    )
+    def _transferred(self) -> Iterator[tuple[int, Any]]:
+        if self._seed is not None and isinstance(self.batches, DataLoader):
+            self.batches.generator = torch.Generator().manual_seed(self._seed)  # It seeds the workers.
+        places = self._places
+        for place, batch in islice(enumerate(self.batches), places.start, places.stop, places.step):
+            if batch is not None:
+                batch = as_step_gets(batch, self._trainer.lightning_module, self._index)
+            if batch is not None:
+                yield place, batch
 
+    @contextmanager
+    def _as_in_the_loop(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._hooks_need_eval:
+                stack.enter_context(evaluating(self._trainer.lightning_module))
+            stack.enter_context(in_stage(self._trainer, self._stage, self._epoch))
+            device = self._trainer.strategy.root_device.type
+            if torch.is_autocast_enabled(device):  # The reader may be under autocast, which the loop's hooks are not.
+                stack.enter_context(torch.autocast(device, enabled=False))
+            yield
 
-def edits_batches(module: LightningModule, *more: str) -> bool:
-    """Whether a hook of the user's may change a batch on or after its way to the device."""
-    datamodule = module.trainer.datamodule  # type: ignore[attr-defined]
-    hooks = ["transfer_batch_to_device", "on_after_batch_transfer", *more]
-    return any(is_overridden(hook, owner) for hook in hooks for owner in (module, datamodule))
+    def _with_rows(self, batch: Any, rows: list[Row]) -> Loaded:
+        sizes = [len(tensor) for tensor in tensors_in(batch).values() if tensor.ndim]
+        aligned = not self._items_are_batches and (len(rows) in sizes or not sizes)
+        if self._weights is None:
+            return Loaded(batch, rows if aligned else None, None)
 
-
-def _index_batches(loader: DataLoader[Any], shuffle: bool, limited: bool) -> list[list[int]]:
-    sampler: Any = loader.sampler
-    if loader.batch_size is None:  # the user's own batch sampler
-        return _some(_drawn(loader.batch_sampler), 1.0, shuffle)
-    if isinstance(sampler, WeightedRandomSampler):  # one epoch of it would miss many rows
-        rows = sampler.weights.nonzero()[:, 0].tolist()
-    elif isinstance(sampler, RandomSampler | SequentialSampler):
-        rows = list(range(len(sampler.data_source)))
-    elif isinstance(sampler, DistributedSampler):
-        rows = list(range(len(loader.dataset)))  # type: ignore[arg-type]
-    else:  # it may keep to a subset, and the rest may be the validation rows
-        rows = _drawn(sampler)
-    rows = _some(rows, 1.0, shuffle or (limited and not isinstance(sampler, SequentialSampler)))
-    return [rows[start : start + loader.batch_size] for start in range(0, len(rows), loader.batch_size)]
-
-
-def _drawn(sampler: Any) -> list[Any]:
-    """One epoch of a sampler, from a copy, so that its generator does not advance."""
-    sources = [getattr(part, "data_source", None) for part in (sampler, getattr(sampler, "sampler", None))]
-    with isolate_rng():
-        return list(copy.deepcopy(sampler, {id(source): source for source in sources}))
-
-
-def _some(items: list[Any], limit: float, shuffle: bool) -> list[Any]:
-    if shuffle:
-        items = [items[i] for i in torch.randperm(len(items), generator=torch.Generator().manual_seed(0)).tolist()]
-    return items[: limit if isinstance(limit, int) else int(len(items) * limit)]
+        weights = torch.tensor([self._weights[row] for row in rows], device="cpu")
+        if aligned:
+            return Loaded(batch, rows, weights)
+        if weights.min() != weights.max():
+            reason = "collating changed the number of its rows, so each gets the batch's mean weight"
+            self._fallbacks.give_up("the sampler's weights within a batch", reason)
+        return Loaded(batch, None, weights.mean().repeat(sizes[0] if sizes else 1))
