@@ -146,7 +146,7 @@ def calibrate_budget(
     Args:
         scores: Joined logits of examples that no fit has seen, drawn like the traffic to come. For tokens or pixels
             the limit is on the share of an example's positions.
-        labels: Their classes. Negative ones are ignored.
+        labels: Their classes. -100 marks a row to ignore.
         num_old: The number of old classes, which come first.
         limit: The largest share of old-class examples that may go to a new class.
         class_names: For the result.

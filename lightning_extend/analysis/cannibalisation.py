@@ -33,7 +33,8 @@ class CannibalisationResult(Result):
     def __init__(
         self, metric: Cannibalisation, class_names: Sequence[str] | None = None, traffic: TrafficTaken | None = None
     ) -> None:
-        self.traffic, self._multilabel = traffic, metric.multilabel
+        self.traffic = traffic
+        self._can_take_traffic = metric.task.competes
         values = dict(metric.compute())
         self.names = class_labels(class_names, metric.num_old + metric.num_new)
         self.old, self.new = self.names[: metric.num_old], self.names[metric.num_old :]
@@ -89,7 +90,7 @@ class CannibalisationResult(Result):
             sentences.append(
                 f"Untested, with no examples: {len(self.untested):,} of {len(self.names):,} classes ({names})."
             )
-        if self.new and self.traffic is None and not self._multilabel:
+        if self.new and self.traffic is None and self._can_take_traffic:
             sentences.append("Inputs of no class are untested, as no old traffic was held out.")
         return sentences
 

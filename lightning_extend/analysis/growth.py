@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..graph.classifier import class_axis
-from ..model.losses import Task, check_labels, task_loss
 from ..reporting.result import Result, Status, Table
-from ..tasks import MISSING
+from ..tasks import Task, task_named
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,28 +34,30 @@ class Contest(NamedTuple):
         return self.grown < self.previous
 
 
-def mistakes(scores: Tensor, target: Tensor, task: Task) -> Tensor:
-    """Where a label is present and the decision is wrong. ``target`` comes from ``as_target``."""
-    if task == "multiclass":
-        return (scores.argmax(class_axis(scores)) != target) & (target != MISSING)
-    return ((scores > 0) != (target > 0.5)) & ~target.isnan() & (task != "regression")
+def mistakes(scores: Tensor, target: Tensor, task: str) -> Tensor:
+    return task_named(task).mistakes(scores, target)
 
 
-def tally(previous: Tensor, grown: Tensor, target: Tensor, task: Task) -> Tensor:
+def tally(previous: Tensor, grown: Tensor, target: Tensor, task: Task | str) -> Tensor:
     """A batch's sums, which add up over batches and ranks to the argument of ``contest``."""
-    present = target != MISSING if task == "multiclass" else ~target.isnan()
-    check_labels(target, task, grown.shape[class_axis(grown)])
-    count = int(present.sum())
-    sums = [
-        [int(mistakes(x, target, task).sum()), count * float(task_loss(x, target, task))] for x in (previous, grown)
-    ]
-    return torch.tensor([*sums[0], *sums[1], count], dtype=torch.float64)
+    task = task_named(task) if isinstance(task, str) else task
+    task.check(target, grown.shape[class_axis(grown)])
+    labels = int(task.present(target).sum())
+    sums: list[float] = []
+    for scores in (previous, grown):
+        sums += [int(task.mistakes(scores, target).sum()), labels * float(task.loss(scores, target))]
+    return torch.tensor([*sums, labels], dtype=torch.float64)
 
 
 def contest(sums: Tensor) -> Contest:
-    means = (sums[:4] / sums[4]).tolist()
-    scores = (Score(*pair) if math.isfinite(pair[1]) else Score(math.inf, math.inf) for pair in (means[:2], means[2:]))
-    return Contest(next(scores), next(scores), int(sums[4]))
+    labels = sums[4]
+    previous_error, previous_loss, grown_error, grown_loss = (sums[:4] / labels).tolist()
+    return Contest(_score(previous_error, previous_loss), _score(grown_error, grown_loss), int(labels))
+
+
+def _score(error: float, loss: float) -> Score:
+    """A network whose loss is not finite loses to any other, whatever its decisions."""
+    return Score(error, loss) if math.isfinite(loss) else Score(math.inf, math.inf)
 
 
 @dataclass
@@ -75,6 +76,7 @@ class Growth(Result):
 
     Attributes:
         data: What judged the steps: "validation" rows, which also chose the epoch, or fresh "development" rows.
+        regression: Whether the task makes no decisions, so that the loss alone judges.
     """
 
     steps: list[Step]
@@ -91,9 +93,8 @@ class Growth(Result):
         kept = sum(len(step.layers) for step in self.steps if step.kept)
         tried = sum(len(step.layers) for step in self.steps)
         if all(step.contest is None for step in self.steps):
-            return "No validation ran after training began, so " + (
-                "the trained weights are kept unchecked." if kept else "the previous network's function is kept."
-            )
+            what = "the trained weights are kept unchecked" if kept else "the previous network's function is kept"
+            return f"No validation ran after training began, so {what}."
         rows = "fresh development data" if self.data == "development" else "the validation data that chose its epoch"
         if not kept:
             return f"The grown network did not beat the previous one on {rows}, so the previous function is kept."
@@ -102,7 +103,8 @@ class Growth(Result):
         if lost:
             outcome = "it was forced" if self.steps[lost[0] - 1].kept else "growth stopped"
             ending = f"Step {lost[0]} did not beat the previous network on {rows}, and {outcome}."
-        return f"Kept {kept} of {tried} new layer{'s' * (tried > 1)}. {ending}"
+        layers = "layers" if tried > 1 else "layer"
+        return f"Kept {kept} of {tried} new {layers}. {ending}"
 
     def scalars(self) -> dict[str, float]:
         last = self.steps[-1]
@@ -114,15 +116,12 @@ class Growth(Result):
 
     def table(self) -> Table:
         errors = [] if self.regression else ["previous error", "grown error"]
+        measured = [*errors, "previous loss", "grown loss", "labels"]
         rows = []
         for number, step in enumerate(self.steps, 1):
-            figures: list[float | None] = [None] * (len(errors) + 3)
-            if (found := step.contest) is not None:
-                figures = [*self._pair(found)[: len(errors)], found.previous.loss, found.grown.loss, found.labels]
-            rows.append([number, ", ".join(step.layers), step.epochs, *figures, step.kept])
-        return Table(
-            ["step", "layer", "epochs", *errors, "previous loss", "grown loss", "labels", "kept"], rows, errors
-        )
+            figures = {} if step.contest is None else _figures(step.contest)
+            rows.append([number, ", ".join(step.layers), step.epochs, *map(figures.get, measured), step.kept])
+        return Table(["step", "layer", "epochs", *measured, "kept"], rows, errors)
 
     def draw(self, figure: "Figure") -> None:
         pairs = {i: self._pair(step.contest) for i, step in enumerate(self.steps, 1) if step.contest is not None}
@@ -135,4 +134,17 @@ class Growth(Result):
             axes.legend(frameon=False)
 
     def _pair(self, found: Contest) -> tuple[float, float]:
-        return found.previous[self.regression], found.grown[self.regression]
+        """The figure that judges: the previous network's, and the grown one's."""
+        if self.regression:
+            return found.previous.loss, found.grown.loss
+        return found.previous.error, found.grown.error
+
+
+def _figures(found: Contest) -> dict[str, float]:
+    return {
+        "previous error": found.previous.error,
+        "grown error": found.grown.error,
+        "previous loss": found.previous.loss,
+        "grown loss": found.grown.loss,
+        "labels": found.labels,
+    }

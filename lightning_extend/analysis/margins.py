@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import ExtendError
 from ..graph.classifier import class_axis
+from ..tasks import MULTICLASS
 
 NO_CLASS = -1  # The label of old traffic.
 
@@ -26,30 +27,34 @@ class Margins(NamedTuple):
     def of(
         cls, scores: Tensor, num_old: int, keys: Tensor, labels: Tensor | None = None, real: Tensor | None = None
     ) -> "Margins":
-        """``keys`` has one for each example. Rows with a negative label, or that are not ``real``, are left out."""
+        """``keys`` has one for each example. Rows whose label is missing, or that are not ``real``, are left out."""
         scores = scores.detach().movedim(class_axis(scores), -1)
         if not 0 < num_old < scores.shape[-1] or (labels is not None and labels.shape != scores.shape[:-1]):
             raise ExtendError(
                 f"A budget needs one label for each row of old and new logits. The scores are {tuple(scores.shape)}, "
                 f"the labels {None if labels is None else tuple(labels.shape)}, and num_old is {num_old}."
             )
-        top_old, (top_new, winner) = scores[..., :num_old].amax(-1).cpu(), scores[..., num_old:].cpu().max(-1)
-        kept = torch.ones_like(winner, dtype=torch.bool) if labels is None else labels.cpu() >= 0
+        top_old = scores[..., :num_old].amax(-1).cpu()
+        top_new, winner = scores[..., num_old:].cpu().max(-1)
+        if labels is None:
+            labels = torch.full_like(winner, NO_CLASS)
+        else:
+            labels = MULTICLASS.convert(labels.cpu())
+            MULTICLASS.check(labels, scores.shape[-1])
+        kept = MULTICLASS.present(labels)
         if real is not None:
             kept &= real.cpu()
-        labels = torch.full_like(winner, NO_CLASS) if labels is None else labels.cpu().long()
         top_old, top_new = top_old[kept].double(), top_new[kept].double()
-        if not (top_new - top_old).isfinite().all() or (labels >= scores.shape[-1]).any():
-            raise ExtendError(f"A held-out score is NaN or infinite, or a label is above {scores.shape[-1] - 1}.")
+        if not (top_new - top_old).isfinite().all():
+            raise ExtendError("A held-out score is NaN or infinite. Check the inputs and the precision.")
         size = float((top_old.abs() + top_new.abs()).max()) if kept.any() else 0.0
-        rounding = max(torch.finfo(scores.dtype).eps, 1e-6) * size + 1e-12
         return cls(
-            top_new - top_old,
-            winner[kept] + num_old,
-            labels[kept],
-            keys[kept.nonzero()[:, 0]],
-            scores.ndim > 2,
-            rounding,
+            lead=top_new - top_old,
+            winner=winner[kept] + num_old,
+            labels=labels[kept],
+            examples=keys[kept.nonzero()[:, 0]],
+            dense=scores.ndim > 2,
+            rounding=max(torch.finfo(scores.dtype).eps, 1e-6) * size + 1e-12,
         )
 
     @classmethod

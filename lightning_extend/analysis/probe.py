@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
 from ..batches import ModelIO
-from ..errors import ExtendError, listing
+from ..errors import ExtendError
 from ..extensions.branch import Branch, finest
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head
 from ..graph.modes import evaluating, unwrapped
 from ..reporting.result import Result, Status, Table, shorten
 from ..reporting.terminal import progress
-from .holdout import MIN_ROWS, TASKS, Holdout, infer_task
-from .sample import Sample
+from ..tasks import task_named, task_of_targets
+from .holdout import MIN_ROWS, Holdout
+from .sample import Reservoir
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STREAM = 32  # a loader with no length may never end, so only this many samples' worth of it is read
-FEW = 50  # examples per class; with ten, a branch fell ten points short of a solved head on its own tap
-MARGIN = 0.02  # scores closer than this count as equal, however many rows tell them apart
+STREAM = 32  # A loader with no length may never end, so only this many reservoirs' worth of it is read.
+MARGIN = 0.02  # Scores closer than this count as equal, however many rows tell them apart.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ProbeResult(Result):
     Attributes:
         features: The layer that the classifier reads, or the last one.
         learnable: Whether the top score is clearly above guessing.
-        few: Whether a multiclass target has too few examples of each class to train a branch.
+        few: Whether there are too few examples to train a branch for this task.
     """
 
     depths: dict[str, Depth]
@@ -76,10 +76,12 @@ class ProbeResult(Result):
     @property
     def located(self) -> bool:
         """Whether the target is a quantity that the best layers tell by where things are."""
+        if task_named(self.task).decides:
+            return False
         top = max(self.scores.values())
         # A flattened map is probed whole, and a map only through its summary, so the map may trail a little.
-        good = [d for d in self.depths.values() if d.close or (top < 0.9 and d.score > 0.75 * top)]
-        return self.task == "regression" and any(depth.needs_position for depth in good)
+        good = [depth for depth in self.depths.values() if depth.close or (top < 0.9 and depth.score > 0.75 * top)]
+        return any(depth.needs_position for depth in good)
 
     @property
     def head_suffices(self) -> bool:
@@ -109,8 +111,8 @@ class ProbeResult(Result):
 
     def table(self) -> Table:
         rows: list[list[Any]] = []
-        for name, d in self.depths.items():
-            figures = [None if v is None else round(v, 3) + 0.0 for v in (d.score, d.stderr, d.pooled, d.placed)]
+        for name, depth in self.depths.items():
+            figures = map(_rounded, (depth.score, depth.stderr, depth.pooled, depth.placed))
             rows.append([name, *figures, "best" if name == self.best else ""])
         return Table(["layer", "score", "standard error", "pooled", "with position", "choice"], rows, brief=64)
 
@@ -144,24 +146,28 @@ def probe_depths(
         layers: The taps to score. By default the stem's layers, each block, the pooling and the classifier's input.
         max_rows: The size of the sample that is kept, drawn evenly from the whole loader.
     """
-    if task is not None and task not in TASKS:
-        raise ExtendError(f"task={task!r} is not one of {listing(TASKS)}.")
+    given_task = None if task is None else task_named(task)
     if max_rows < MIN_ROWS:
         raise ExtendError(f"max_rows={max_rows} is too few to hold any out. Give at least {MIN_ROWS}.")
     io = io or ModelIO()
-    sample = Sample(unwrapped(io.get_model(unwrapped(model))), io, task, layers, max_rows)
-    # Once a loader in random order has filled the sample, the rest adds nothing.
-    shuffled = getattr(loader, "shuffled", False) or isinstance(getattr(loader, "sampler", None), RandomSampler)
-    enough = max_rows if shuffled else math.inf if length_hint(loader) else STREAM * max_rows
-    with torch.random.fork_rng(devices=[]), evaluating(sample.model):
+    reservoir = Reservoir(unwrapped(io.get_model(unwrapped(model))), io, given_task, layers, max_rows)
+    enough = _rows_to_read(loader, max_rows)
+    with torch.random.fork_rng(devices=[]), evaluating(reservoir.model):
         for batch in progress(loader, "Probing depths"):
-            sample.add(batch)
-            if sample.seen >= enough:
+            reservoir.add(batch)
+            if reservoir.seen >= enough:
                 break
-    if not sample.seen:
+    if not reservoir.seen:
         raise ExtendError("The loader gave no labelled example to probe. Check the data and its targets.")
     with torch.autocast("cpu", enabled=False):
-        return _scored(sample)
+        return _scored(reservoir)
+
+
+def _rows_to_read(loader: Iterable[Any], max_rows: int) -> float:
+    shuffled = getattr(loader, "shuffled", False) or isinstance(getattr(loader, "sampler", None), RandomSampler)
+    if shuffled:  # Once a loader in random order has filled the reservoir, the rest adds nothing.
+        return max_rows
+    return math.inf if length_hint(loader) else STREAM * max_rows
 
 
 def choose_extension(result: ProbeResult, site: Site) -> Extension:
@@ -175,38 +181,49 @@ def choose_extension(result: ProbeResult, site: Site) -> Extension:
         return Head()
     if result.early_head:
         return Head(result.best)
-    # A probe cannot tell whole pixels from halves, so a position is also read at full resolution.
     # The last features add context, and all that a head would have had.
-    return Branch([*[finest(site.survey)] * result.located, result.best, result.features])
+    taps = [result.best, result.features]
+    if result.located:  # A probe cannot tell whole pixels from halves, so a position is also read at full resolution.
+        taps.insert(0, finest(site.survey))
+    return Branch(taps)
 
 
-def _scored(sample: Sample) -> ProbeResult:
-    count = min(sample.seen, sample.size)
-    summaries = {tap: [view[:count] for view in sample.summaries[tap]] for tap in sample.flipped}
+def _scored(reservoir: Reservoir) -> ProbeResult:
+    filled = min(reservoir.seen, reservoir.size)
+    summaries = {tap: [view[:filled] for view in reservoir.summaries[tap]] for tap in reservoir.flipped}
     for tap, views in summaries.items():
         if not all(view.isfinite().all() for view in views):
             raise ExtendError(f"The layer {tap!r} gives NaN or infinite values. Check the inputs and the precision.")
-    rows = _distinct(torch.cat([*next(iter(summaries.values())), *summaries[sample.features]], 1))
-    targets = sample.targets[rows]
-    task = sample.task or infer_task(targets, sample.dtype)
+    shallowest = next(iter(summaries))
+    rows = _distinct(torch.cat([*summaries[shallowest], *summaries[reservoir.features]], 1))
+    targets = reservoir.targets[rows]
+    task = reservoir.task or task_of_targets(targets, reservoir.dtype)
+
     holdout = Holdout(targets, task)
-    losses = {tap: [holdout.losses(v[rows]) for v in views if v.shape[1]] for tap, views in summaries.items()}
-    least = {tap: min(views, key=torch.mean) for tap, views in losses.items()}
-    top = min(least.values(), key=torch.mean)
-    depths = {
-        tap: Depth(
-            pooled=1 - float(pooled.mean()),
-            placed=1 - float(placed[0].mean()) if placed else None,
-            stderr=_stderr(least[tap] - least[tap].mean() * holdout.guess),  # of a ratio, to first order
-            close=not _clearly_worse(least[tap], top, 2),
-            needs_position=_clearly_worse(pooled, least[tap], 3),
-        )
-        for tap, (pooled, *placed) in losses.items()
-    }
+    losses = {tap: [holdout.losses(view[rows]) for view in views if view.shape[1]] for tap, views in summaries.items()}
+    top = min((loss for views in losses.values() for loss in views), key=torch.mean)
+    depths = {tap: _depth(views, top, holdout.guess) for tap, views in losses.items()}
     # Three standard errors, because the top score is the luckiest of many.
     learnable = _clearly_worse(holdout.guess, top, 3)
-    few = task == "multiclass" and count < min(sample.size, FEW * len(targets.unique()))
-    return ProbeResult(depths, sample.features, task, len(rows), learnable, few)
+    few = filled < min(reservoir.size, task.rows_for_a_branch(targets))
+    return ProbeResult(depths, reservoir.features, task.name, len(rows), learnable, few)
+
+
+def _depth(losses: list[Tensor], top: Tensor, guess: Tensor) -> Depth:
+    """From each row's loss on a layer's pooled summary and, if it has positions, on its positional one."""
+    pooled, *placed = losses
+    least = min(losses, key=torch.mean)
+    return Depth(
+        pooled=1 - float(pooled.mean()),
+        placed=1 - float(placed[0].mean()) if placed else None,
+        stderr=_stderr(least - least.mean() * guess),  # That of a ratio, to first order.
+        close=not _clearly_worse(least, top, 2),
+        needs_position=_clearly_worse(pooled, least, 3),
+    )
+
+
+def _rounded(figure: float | None) -> float | None:
+    return None if figure is None else round(figure, 3) + 0.0  # Adding zero turns -0.0 into 0.0.
 
 
 def _distinct(summaries: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A fair sample of a loader's rows, summarised at every depth in one pass."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,21 +8,22 @@ from torch import Tensor, nn
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
-from ..graph.classifier import find_classifier, last_features
+from ..graph.classifier import Classifier, ReturnsProbabilities, find_classifier, last_features
 from ..graph.modes import device_of, full_precision
 from ..graph.pooling import as_grid, patch_grid
 from ..graph.survey import Survey, canonical
 from ..graph.taps import INPUT, tapped
-from .holdout import labelled
+from ..tasks import Task, is_missing
 from .summaries import summarise
 
 
-class Sample:
-    """A reservoir of rows: the targets, and each layer's summaries. The model runs only on rows that enter it."""
+class Reservoir:
+    """At most ``size`` rows: their targets, and each layer's summaries. The model runs only on rows that enter it."""
 
-    def __init__(self, model: nn.Module, io: ModelIO, task: str | None, layers: list[str] | None, size: int) -> None:
+    def __init__(self, model: nn.Module, io: ModelIO, task: Task | None, layers: list[str] | None, size: int) -> None:
         self.model, self.io, self.task, self.layers, self.size = model, io, task, layers, size
-        self.seen, self.generator = 0, torch.Generator().manual_seed(0)
+        self.seen = 0
+        self.generator = torch.Generator().manual_seed(0)
         self.flipped: dict[str, bool] = {}
         self.summaries: dict[str, list[Tensor]] = {}
 
@@ -31,10 +31,11 @@ class Sample:
         inputs, given = self.io.get_inputs(batch, self.model), self.io.get_target(batch)
         if not given.ndim or len(given) != inputs.size:
             raise ExtendError(f"A batch of {inputs.size} inputs has a target of shape {tuple(given.shape)}.")
-        targets = labelled(given, self.task)
+        targets = _as_columns(given, self.task)
         if not self.flipped:
             self._prepare(move_data_to_device(inputs.rows(slice(3)), device_of(self.model)))
-            self.targets, self.dtype = targets.new_empty(self.size, targets.shape[1]), given.dtype
+            self.targets = targets.new_empty(self.size, targets.shape[1])
+            self.dtype = given.dtype
         if targets.shape[1] != self.targets.shape[1]:
             raise ExtendError("The target's width varies between batches. A probe needs one target per example.")
         rows, slots = self._admit((~targets.isnan()).any(1).nonzero()[:, 0])
@@ -83,15 +84,36 @@ class Sample:
             return taps.record(self.model, inputs, self.flipped, keep)[1]
 
 
+def _as_columns(given: Tensor, task: Task | None) -> Tensor:
+    """A batch's targets as (rows, columns) in double precision, with NaN for what is missing."""
+    values = given.detach().cpu().double().reshape(len(given), -1)
+    missing = is_missing(values) if task is None else ~task.present(task.convert(values))
+    return values.masked_fill(missing, torch.nan)
+
+
+def _classifier(survey: Survey, io: ModelIO) -> Classifier | None:
+    """None for a model that has none, such as an encoder. What ``io`` names must be there all the same."""
+    if io.scores is not None:
+        io.get_scores(survey.output)
+    try:
+        return find_classifier(survey, io)
+    except ReturnsProbabilities:
+        return None
+    except ExtendError:
+        if io.classifier is not None:
+            raise
+        return None
+
+
 def _candidates(survey: Survey, io: ModelIO) -> tuple[list[str], str]:
     """The taps to score, and the one among them that holds the last features."""
-    classifier = None
-    with suppress(ExtendError):  # an encoder has none
-        classifier = find_classifier(survey, io)
-    features = last_features(survey, classifier)
+    features = last_features(survey, _classifier(survey, io))
     taps = [tap for tap in survey.layers() if tap + INPUT != features]
     values = survey.read([*taps, features])[1]
     # Shapes may differ only by axes of length one, as after pooling.
     same = [tap for tap in taps if torch.equal(values[tap].squeeze(), values[features].squeeze())]
-    features = same[-1] if same else features or taps[-1]
+    if same:
+        features = same[-1]
+    elif not features:  # The model's own output has no name, so its last layer stands for it.
+        features = taps[-1]
     return [tap for tap in survey.points if tap in (*taps, features)], features

@@ -8,6 +8,7 @@ from ..data.rows import AUDIT_COLUMNS
 from ..data.tables import create_table, write_rows
 from ..errors import ExtendError, listing
 from ..modules.add_classes import AddClasses
+from ..tasks import task_named
 from .job import Job, best_device
 
 SHOWN_CHARACTERS = 2000
@@ -22,7 +23,7 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
         table: The file to create; by default audit.csv in the job's folder.
     """
     module, data, table = job.untrained(), job.datamodule, table or job.output / "audit.csv"
-    if not isinstance(module, AddClasses) or not isinstance(data, FileData) or module.task != "multiclass":
+    if not isinstance(module, AddClasses) or not isinstance(data, FileData) or not task_named(module.task).competes:
         raise ExtendError("audit needs a config with a multiclass AddClasses, and a TextTable or an ImageFolder.")
     if table.exists():
         raise ExtendError(f"{str(table)!r} exists and may hold a review. Move it, or give another --table.")

@@ -18,6 +18,7 @@ from ..model.names import class_names_of
 from ..modules.add_output import AddOutput
 from ..reporting.result import printable
 from ..reporting.terminal import show
+from ..tasks import MULTICLASS, TASKS, ClassTask, class_task_named
 from .job import Job, best_device
 
 
@@ -27,7 +28,7 @@ def compare(
     new: nn.Module | None = None,
     limits: dict[str, float | dict[Any, float]] | None = None,
     split: Literal["test", "val"] = "test",
-    task: Literal["multiclass", "multilabel"] | None = None,
+    task: str | None = None,
     io: ModelIO | None = None,
 ) -> int:
     """Compares two models on one test set, writes compare.json, and exits with 1 past a limit.
@@ -37,10 +38,11 @@ def compare(
         new: The candidate; by default the config's base with its saved extension.
         limits: For example --limits.max_drift 0 --limits.min_new_recall 0.8. A limit on an untested class fails.
         split: The data to compare on.
-        task: By default the config's model's.
+        task: multiclass or multilabel; by default the config's model's.
         io: Overrides how batches and outputs are read.
     """
     validate_limits(limits or {})
+    class_task = _task_of(job) if task is None else class_task_named(task)
     (job.output / "compare.json").unlink(missing_ok=True)  # an earlier pass must not stand for a run that broke
     old = job.untrained().original if old is None else old
     if new is None:
@@ -51,19 +53,15 @@ def compare(
     data = job.datamodule
     if isinstance(data, FileData):
         _check_same_inputs(data, old, split)
-    task = task or ("multilabel" if getattr(job.module, "task", None) == "multilabel" else "multiclass")
     io = io or getattr(job.module, "io", None) or ModelIO()
     if isinstance(job.module, AddOutput):  # the labels are the new output's, and say nothing of the old classes
         read, io = io.get_inputs, ModelIO(scores=io.scores)
         loader = ((read(batch, new),) for batch in loader)
-    widths = [len(class_names_of(model) or ()) for model in (old, new)]
-    competes = (
-        task == "multiclass" and not isinstance(job.module, AddOutput) and (not all(widths) or widths[0] < widths[1])
-    )
+    takes_traffic = class_task.competes and not isinstance(job.module, AddOutput) and _may_have_more_classes(new, old)
     names = class_names_of(new) or getattr(data, "class_names", None)
     old, new = old.to(best_device()), new.to(best_device())
-    traffic = _unseen_traffic(job, split, new, io) if competes else None
-    result = compare_models(old, new, loader, traffic=traffic, class_names=names, task=task, io=io)
+    traffic = _unseen_traffic(job, split, new, io) if takes_traffic else None
+    result = compare_models(old, new, loader, traffic=traffic, class_names=names, task=class_task.name, io=io)
     show(result)
     failures = result.failures(**limits or {})
     job.write_json("compare.json", result.to_dict() | {"limits": limits or {}, "failures": failures})
@@ -72,6 +70,17 @@ def compare(
     if limits and not failures:
         print("Passed every limit.")
     return 1 if failures else 0
+
+
+def _task_of(job: Job) -> ClassTask:
+    """The config's model's task if its scores are classes. Other scores are compared as one softmax."""
+    task = TASKS.get(str(getattr(job.module, "task", None)))
+    return task if isinstance(task, ClassTask) else MULTICLASS
+
+
+def _may_have_more_classes(new: nn.Module, old: nn.Module) -> bool:
+    new_names, old_names = class_names_of(new), class_names_of(old)
+    return not new_names or not old_names or len(new_names) > len(old_names)
 
 
 def _unseen_traffic(job: Job, split: str, model: nn.Module, io: ModelIO) -> Any:

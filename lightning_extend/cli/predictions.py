@@ -12,15 +12,18 @@ from ..batches import ModelIO, tensors_in
 from ..data.tables import create_table, write_rows
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
+from ..tasks import task_named
+from ..tasks.task import Columns, named_columns
 
 
 class PredictionWriter(Callback):
     """Writes one CSV row per example. Scores per token or pixel go to one ``torch.save`` file per batch."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.rows = folder, 0
-        self.tables: dict[str, IO[str]] = {}
-        self.written: dict[Path, None] = {}
+        self.folder = folder
+        self.rows = 0  # The rows in the current table, by which those without an id are numbered.
+        self.tables: dict[Path, IO[str]] = {}
+        self.written: list[Path] = []
 
     def on_predict_batch_end(
         self,
@@ -31,25 +34,34 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        name = "predictions" + (f"-loader{dataloader_idx}" if dataloader_idx else "")
-        name += f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
+        name = "predictions"
+        if dataloader_idx:
+            name += f"-loader{dataloader_idx}"
+        if trainer.world_size > 1:
+            name += f"-rank{trainer.global_rank}"
         ids = getattr(pl_module, "io", ModelIO()).get_ids(batch) if isinstance(batch, Mapping | tuple | list) else None
-        columns = _columns(pl_module, outputs)
-        if not columns:
-            path = self.folder / name
-            path.mkdir(parents=True, exist_ok=True)
-            tensors = {key or "scores": x.cpu() for key, x in tensors_in(outputs).items()}
-            torch.save({"id": ids, "output": tensors or outputs}, path / f"{batch_idx:06}.pt")
+        columns = _our_columns(pl_module, outputs) if isinstance(pl_module, ExtendModule) else _plain_columns(outputs)
+        if columns:
+            self._append_rows(self.folder / f"{name}.csv", ids, columns)
         else:
-            path = self.folder / f"{name}.csv"
-            if name not in self.tables:
-                self.tables[name], self.rows = create_table(path, ["id", *columns]), 0
-            size = len(next(iter(columns.values())))
-            write_rows(
-                self.tables[name], zip(ids or range(self.rows, self.rows + size), *columns.values(), strict=True)
-            )
-            self.rows += size
-        self.written[path] = None
+            self._save_batch(self.folder / name, batch_idx, ids, outputs)
+
+    def _append_rows(self, path: Path, ids: list[Any] | None, columns: Columns) -> None:
+        if path not in self.tables:
+            self.tables[path] = create_table(path, ["id", *columns])
+            self.written.append(path)
+            self.rows = 0
+        cells = [_cells(column) for column in columns.values()]
+        positions = range(self.rows, self.rows + len(cells[0]))
+        write_rows(self.tables[path], zip(ids or positions, *cells, strict=True))
+        self.rows += len(positions)
+
+    def _save_batch(self, folder: Path, batch_idx: int, ids: list[Any] | None, outputs: Any) -> None:
+        if folder not in self.written:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.written.append(folder)
+        tensors = {key or "scores": x.cpu() for key, x in tensors_in(outputs).items()}
+        torch.save({"id": ids, "output": tensors or outputs}, folder / f"{batch_idx:06}.pt")
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for table in self.tables.values():
@@ -58,31 +70,27 @@ class PredictionWriter(Callback):
             print(f"Wrote {path}")
 
 
-def _columns(module: Any, outputs: Any) -> dict[str, list[Any]]:
-    """A batch's columns by name, or none if its outputs are no table."""
-    if not isinstance(module, ExtendModule):  # what they mean is not known, so they stay as they are
-        tensors = tensors_in(outputs)
-        if any(x.ndim not in (1, 2) for x in tensors.values()) or len({len(x) for x in tensors.values()}) > 1:
-            return {}
-        return {name: column for key, x in tensors.items() for name, column in _named(x, None, key or "output").items()}
+def _our_columns(module: ExtendModule, outputs: Any) -> Columns:
+    """A batch's predictions as its task gives them, or no columns for scores per token or pixel."""
     if isinstance(module, AddOutput):
         scores, names = outputs[module.name], module.output_names
     else:
         scores, names = module.io.get_scores(outputs), module.class_names
-    if scores.ndim > 2:
+    return {} if scores.ndim > 2 else task_named(module.task).prediction_columns(scores, names)
+
+
+def _plain_columns(outputs: Any) -> Columns:
+    """Outputs of unknown meaning as they are, or no columns if they are no table."""
+    tensors = tensors_in(outputs)
+    if any(x.ndim not in (1, 2) for x in tensors.values()) or len({len(x) for x in tensors.values()}) > 1:
         return {}
-    if module.task != "multiclass":
-        return _named(scores if module.task == "regression" else scores.float().sigmoid(), names, "output")
-    probability, best = scores.float().softmax(-1).max(-1)
-    return {"prediction": [names[i] if names else i for i in best.tolist()], "probability": _numbers(probability)}
+    columns: Columns = {}
+    for key, x in tensors.items():
+        columns |= named_columns(x, None, key or "output")
+    return columns
 
 
-def _named(values: Tensor, names: list[str] | None, stem: str) -> dict[str, list[Any]]:
-    columns = values.reshape(len(values), -1).T
-    if not names or len(set(names)) < len(names):
-        names = [stem] if len(columns) == 1 else [f"{stem}_{i}" for i in range(len(columns))]
-    return {name: _numbers(column) for name, column in zip(names, columns, strict=True)}
-
-
-def _numbers(column: Tensor) -> list[Any]:
+def _cells(column: Tensor | list[Any]) -> list[Any]:
+    if not isinstance(column, Tensor):
+        return column
     return [float(f"{value:.7g}") for value in column.tolist()] if column.is_floating_point() else column.tolist()

@@ -7,6 +7,7 @@ from ..data.files import FileData
 from ..errors import ExtendError
 from ..modules.add_classes import AddClasses
 from ..reporting.terminal import show
+from ..tasks import task_named
 from .job import Job, best_device
 
 
@@ -21,7 +22,7 @@ def thresholds(
         split: The data to choose them on.
     """
     module = job.trained().to(best_device())
-    if not isinstance(module, AddClasses) or module.task != "multiclass":
+    if not isinstance(module, AddClasses) or not task_named(module.task).competes:
         raise ExtendError("Only a multiclass AddClasses changes what the old thresholds mean.")
     result = carry_thresholds(module.original, module.model, _unseen(job, split, module), above, keep, io=module.io)
     show(result)

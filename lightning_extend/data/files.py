@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -14,14 +14,18 @@ from torch.utils.data import DataLoader
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from ..graph.modes import device_of, evaluating
-from ..model.losses import Task
 from ..model.names import class_names_of
-from .labels import Classes, Target, Targets
-from .rows import Row, corrected, held_out, read_corrections, refuse
+from ..modules.add_classes import AddClasses
+from ..modules.add_output import AddOutput
+from ..modules.base import ExtendModule
+from ..tasks import MULTICLASS, TASKS, Task
+from ..tasks.task import RowTarget
+from .labels import Classes, LabelReader
+from .rows import MAX_PROBLEMS, Row, corrected, held_out, read_corrections, refuse
 from .tables import TableReader, inert, place
 
 Sources = list[dict[str, str] | str] | str | Path | None
-Example = tuple[Row, Target | None]
+Example = tuple[Row, RowTarget | None]
 Encoder = Callable[[Sequence[Row]], dict[str, Tensor]]
 LABELLED = ("train", "val", "test")
 
@@ -100,11 +104,15 @@ class FileData(LightningDataModule):
     def read(self, path: Path, labelled: bool) -> list[Row]:
         columns = [self.content_column, *(self.label_columns if labelled else ())]
         table = self.reader.read(path, columns + ([self.id_column] if self.id_column else []))
-        rows = []
+        rows, empty = [], []
         for line, cells in table:
             row_id = cells.pop() if self.id_column else f"{path.as_posix()}:{line}"
-            rows.append(Row(row_id, place(path, line), cells[0], tuple(cells[1:])))
-        empty = [(row, self.id_column if row.content else self.content_column) for row in rows if "" in row[:3]]
+            row = Row(row_id, place(path, line), cells[0], tuple(cells[1:]))
+            rows.append(row)
+            if not row.content:
+                empty.append((row, self.content_column))
+            elif not row.id:
+                empty.append((row, str(self.id_column)))
         refuse([f"{row.where}: {column!r} is empty. Fill it in, or delete the row." for row, column in empty])
         return rows
 
@@ -119,8 +127,9 @@ class FileData(LightningDataModule):
 
     def attach(self, module: nn.Module) -> None:
         """Takes the preprocessing, task and class names from a module or model. A Trainer does this by itself."""
-        self.encode = self.encoder(getattr(module, "network", module))
-        self.module, self._examples = module, {}
+        self.encode = self.encoder(module.network if isinstance(module, ExtendModule) else module)
+        self.module = module
+        self._examples = {}
 
     def rows(self, split: str) -> list[Row]:
         """A split's rows as its files hold them."""
@@ -149,8 +158,8 @@ class FileData(LightningDataModule):
             examples = self.labelled("train")
             rows, targets = zip(*examples, strict=True)
             held = held_out(rows, targets, self.task, self.val_fraction, self.seed)
-            for name, side in (("train", False), ("val", True)):
-                self._examples[name] = [example for example, out in zip(examples, held, strict=True) if out == side]
+            self._examples["train"] = [example for example, out in zip(examples, held, strict=True) if not out]
+            self._examples["val"] = [example for example, out in zip(examples, held, strict=True) if out]
         return self._examples[split]
 
     @property
@@ -160,15 +169,19 @@ class FileData(LightningDataModule):
 
     def labelled(self, split: str) -> list[Example]:
         """Every row in a split's files that belongs to a class, corrected, with its target."""
-        reader, examples, problems = Targets(self.task, self.label_columns, self.classes()), list[Example](), {}
+        classes = self.classes()
+        readers = {ids: LabelReader(self.task, self.label_columns, classes, ids) for ids in (True, False)}
+        examples: list[Example] = []
+        problems: dict[tuple[str, ...], str] = {}  # One for each wrong label, however many rows have it.
         for row in self._corrected(split):
-            if row.labels not in problems and not self._has_no_class(row, reader.classes):
-                try:
-                    examples.append((row, reader.read(row.labels, row.takes_ids)))
-                except ExtendError as error:
-                    problems[row.labels] = f"{row.where}: {error}"
-                    if len(problems) == 10:
-                        break
+            if row.labels in problems or self._has_no_class(row, classes):
+                continue
+            try:
+                examples.append((row, readers[row.takes_ids].read(row.labels)))
+            except ExtendError as error:
+                problems[row.labels] = f"{row.where}: {error}"
+            if len(problems) == MAX_PROBLEMS:
+                break
         refuse(list(problems.values()))
         if not examples and split != "val":
             raise ExtendError(f"Every row of {split}= belongs to no class. Add labelled rows, or correct label_map=.")
@@ -182,8 +195,8 @@ class FileData(LightningDataModule):
         return [(row, None) for row in self._corrected(split) if self._has_no_class(row, classes)]
 
     def _has_no_class(self, row: Row, classes: Classes) -> bool:
-        adds_output = hasattr(self.module, "output_names")
-        return self.task == "multiclass" and not adds_output and classes.is_none(row.labels[0])
+        takes_old_traffic = self.task.competes and not isinstance(self.module, AddOutput)
+        return takes_old_traffic and classes.is_none(row.labels[0])
 
     def _corrected(self, split: str) -> list[Row]:
         corrections = read_corrections([path for path, _ in self.sources["corrections"]], TableReader())
@@ -193,9 +206,9 @@ class FileData(LightningDataModule):
         return rows
 
     @property
-    def task(self) -> str:
-        task = getattr(self.module, "task", "")  # a module of the user's may mean something else by it
-        return task if task in get_args(Task) else "multiclass"
+    def task(self) -> Task:
+        name = getattr(self.module, "task", None)  # A module of the user's may mean something else by it.
+        return TASKS[name] if isinstance(name, str) and name in TASKS else MULTICLASS
 
     def _check_ids(self, corrections: dict[str, Any]) -> None:
         train = {row.id for row in self.rows("train")}
@@ -206,19 +219,20 @@ class FileData(LightningDataModule):
             )
         unknown = dict(corrections)
         for split in LABELLED:
-            for row in self.rows(split) if unknown and self.sources[split] else ():
-                unknown.pop(str(inert(row.id)), None)
+            if unknown and self.sources[split]:
+                for row in self.rows(split):
+                    unknown.pop(str(inert(row.id)), None)
         refuse([f"{c.where}: no row has the id {i!r}. Name the files as the audit did." for i, c in unknown.items()])
 
     def classes(self) -> Classes:
         """What the labels name: a new output's values, or else the old and the new classes."""
-        module: Any = self.module
-        new = list(getattr(module, "new_classes", None) or [])
-        if hasattr(module, "output_names"):
-            names = module.output_names or self.class_names or list(map(str, range(module.outputs)))
+        module = self.module
+        new = list(module.new_classes) if isinstance(module, AddClasses) else []
+        if isinstance(module, AddOutput):
+            names = module.output_names or self.class_names or _numbered(module.outputs)
         else:
-            names = getattr(module, "class_names", None) or self.class_names or class_names_of(module)
-            names = names or [*map(str, range(self._width())), *new]
+            known = getattr(module, "class_names", None) or self.class_names or class_names_of(module)
+            names = known or [*_numbered(self._width()), *new]
         return Classes(names, len(names) - len(new), self.label_map)
 
     def _width(self) -> int:
@@ -237,7 +251,8 @@ class FileData(LightningDataModule):
         return self.loader(self.ordered(self.examples("train")), shuffle=True)
 
     def val_dataloader(self) -> Any:
-        return self.loader(self.ordered(examples)) if (examples := self.examples("val")) else []
+        examples = self.examples("val")
+        return self.loader(self.ordered(examples)) if examples else []
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self.loader(self.ordered(self.examples("test")))
@@ -268,13 +283,19 @@ class FileData(LightningDataModule):
 
 def _sources(sources: Any) -> list[tuple[Path, str | None]]:
     """Each source's path, and its label if it has one for all its rows."""
+    if isinstance(sources, str | Path | dict):
+        sources = [sources]
     found = []
-    for source in [sources] if isinstance(sources, str | Path | dict) else sources or []:
+    for source in sources or []:
         if isinstance(source, dict) and set(source) != {"path", "label"}:
             raise ExtendError(f"A source has the keys {listing(source)}. Give a path, or {{path: ..., label: ...}}.")
         path, label = (source["path"], source["label"]) if isinstance(source, dict) else (source, None)
         found.append((Path(path).expanduser(), label))
     return found
+
+
+def _numbered(count: int) -> list[str]:
+    return [str(index) for index in range(count)]
 
 
 def _collate(encode: Encoder, examples: Sequence[Example]) -> dict[str, Any]:

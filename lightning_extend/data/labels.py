@@ -5,12 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from ..errors import ExtendError, listing, nearest
 from .tables import plain
 
-Target = int | list[float]
-TRUTH = {"1": 1.0, "1.0": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "0.0": 0.0, "false": 0.0, "no": 0.0, "": math.nan}
+if TYPE_CHECKING:  # Tables are read without torch, which the tasks would import.
+    from ..tasks import Task
+    from ..tasks.task import RowTarget
 
 
 class Classes:
@@ -28,7 +30,9 @@ class Classes:
         # Where a name is itself a number, an id could be taken for it.
         self.numbered = 0 if any(name.isdecimal() and int(name) != i for i, name in enumerate(names)) else numbered
         self.label_map = {plain(str(label)): meant for label, meant in label_map.items()}
-        self.exact, self.loose, self.synonyms = (defaultdict[str, list[int]](list) for _ in range(3))
+        self.exact: dict[str, list[int]] = defaultdict(list)
+        self.loose: dict[str, list[int]] = defaultdict(list)
+        self.synonyms: dict[str, list[int]] = defaultdict(list)
         for index, name in enumerate(names):
             self.exact[name].append(index)
             self.loose[plain(name)].append(index)
@@ -80,55 +84,34 @@ class Classes:
         )
 
 
-class Targets:
-    """Reads a row's label cells as the target of a task.
+class LabelReader:
+    """A table's label columns, from whose cells a task reads its targets.
 
-    One column holds a class, or for ``multilabel`` classes with ``|`` between them. Otherwise each column is one
-    output, and a blank cell is a missing value.
+    Args:
+        ids: Whether a number may stand for the class with that id.
     """
 
-    def __init__(self, task: str, columns: Sequence[str], classes: Classes) -> None:
-        self.task, self.columns, self.classes = task, columns, classes
-        self.find = cache(classes.find)
+    def __init__(self, task: "Task", columns: Sequence[str], classes: Classes, ids: bool = True) -> None:
+        self.outputs = len(classes.names)
+        task.check_columns(columns, self.outputs)
+        self.task, self.columns, self.classes, self.ids = task, columns, classes, ids
         self.named = any(plain(column) in classes.loose for column in columns)
-        self.listed = task == "multilabel" and len(columns) == 1 and len(classes.names) > 1 and not self.named
-        if task == "multiclass" and len(columns) > 1:
-            raise ExtendError(f"A multiclass task takes one label_column, not {listing(columns)}.")
-        if task in ("regression", "binary") and len(columns) != len(classes.names):
-            raise ExtendError(
-                f"The model has {len(classes.names)} outputs, and label_column is {listing(columns)}. "
-                "Name one column for each output."
-            )
+        self._find = cache(classes.find)
 
-    def read(self, cells: Sequence[str], ids: bool = True) -> Target:
-        if self.task == "multiclass":
-            if not cells[0]:
-                raise ExtendError("the label is empty. Fill it in, or move the row to old_traffic.")
-            return self.find(cells[0], ids)
-        if self.listed:
-            present = {self.find(name.strip(), ids) for name in cells[0].split("|") if name.strip()}
-            return [float(index in present) for index in range(len(self.classes.names))]
-        values = [_number(cell) if self.task == "regression" else self._truth(cell) for cell in cells]
-        if len(cells) == len(self.classes.names) and not self.named:
+    def read(self, cells: Sequence[str]) -> "RowTarget":
+        return self.task.read(cells, self)
+
+    def class_id(self, label: str) -> int:
+        return self._find(label, self.ids)
+
+    def translate(self, cell: str) -> str:
+        return plain(str(self.classes.label_map.get(plain(cell), cell)))
+
+    def by_output(self, values: list[float]) -> list[float]:
+        if len(values) == self.outputs and not self.named:
             return values
-        by_class = {self.find(column, False): value for column, value in zip(self.columns, values, strict=True)}
-        return [by_class.get(index, math.nan) for index in range(len(self.classes.names))]
-
-    def _truth(self, cell: str) -> float:
-        meant = plain(str(self.classes.label_map.get(plain(cell), cell)))
-        if meant not in TRUTH:
-            raise ExtendError(f"{cell!r} is not 1 or 0, true or false, yes or no. Translate it with label_map=.")
-        return TRUTH[meant]
-
-
-def _number(cell: str) -> float:
-    try:
-        value = float(cell or "nan")
-    except ValueError:
-        value = math.inf
-    if math.isinf(value):
-        raise ExtendError(f"{cell!r} is not a plain number. Write it as 1234.5, or leave a missing value blank.")
-    return value
+        by_id = {self._find(column, False): value for column, value in zip(self.columns, values, strict=True)}
+        return [by_id.get(index, math.nan) for index in range(self.outputs)]
 
 
 @cache

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from ..errors import ExtendError
-from .labels import Target
 from .tables import TableReader, inert, place
 
+if TYPE_CHECKING:  # Tables are read without torch, which the tasks would import.
+    from ..tasks import Task
+    from ..tasks.task import RowTarget
+
 AUDIT_COLUMNS = ("id", "score", "label", "corrected_label", "content", "checksum")
+MAX_PROBLEMS = 10  # One error names at most this many.
 
 
 class Row(NamedTuple):
@@ -44,7 +48,7 @@ class Correction(NamedTuple):
     checksum: str
 
 
-def refuse(problems: Sequence[str], limit: int = 10) -> None:
+def refuse(problems: Sequence[str], limit: int = MAX_PROBLEMS) -> None:
     """Names many faults at once, so that fixing a file does not take a run for each."""
     if problems:
         more = [f"... and {len(problems) - limit} more."] if len(problems) > limit else []
@@ -73,18 +77,16 @@ def corrected(row: Row, corrections: dict[str, Correction]) -> Row:
     return row._replace(labels=(correction.label,), where=correction.where, takes_ids=True)
 
 
-def held_out(rows: Sequence[Row], targets: Sequence[Target], task: str, fraction: float, seed: int) -> list[bool]:
+def held_out(
+    rows: Sequence[Row], targets: Sequence["RowTarget"], task: "Task", fraction: float, seed: int
+) -> list[bool]:
     """Which rows to validate on: that fraction of each class, whatever their order. Repeats stay on one side."""
     keys = [xxh3_64_intdigest(row.content.encode(errors="replace"), seed) for row in rows]
     strata: dict[int, set[int]] = defaultdict(set)
     for key, target in zip(keys, targets, strict=True):
-        strata[_stratum(target, task)].add(key)
-    chosen = {key for members in strata.values() for key in sorted(members)[: int(len(members) * fraction + 1e-9)]}
+        strata[task.stratum(target)].add(key)
+    chosen: set[int] = set()
+    for members in strata.values():
+        count = int(len(members) * fraction + 1e-9)  # In floating point, 0.29 of 100 is a little under 29.
+        chosen.update(sorted(members)[:count])
     return [key in chosen for key in keys]
-
-
-def _stratum(target: Target, task: str) -> int:
-    if isinstance(target, int):
-        return target
-    # A row of several classes goes with its last, as new classes come last and are the scarce ones.
-    return -1 if task == "regression" else max((i for i, value in enumerate(target) if value == 1), default=-1)

@@ -1,13 +1,15 @@
 """What the old classes lose to the new ones."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import ExtendError
+from ..tasks import class_task_named
 from .kinds import KindAwareMetric
-from .scores import as_rows, check_labels, classes_last, is_multilabel, label_matrix, labelled_rows
+from .scores import classes_last
 
 _PER_CLASS = ("support", "predicted", "correct")
 _PER_OLD_CLASS = ("lost", "compared", "old_predicted", "old_correct", "flipped")
@@ -43,11 +45,16 @@ class Cannibalisation(KindAwareMetric):
         super().__init__(models=1, **kwargs)
         if num_old < 1 or num_new < 0:
             raise ExtendError(f"num_old must be at least 1 and num_new at least 0, not {num_old} and {num_new}.")
-        self.num_old, self.num_new, self.multilabel = num_old, num_new, is_multilabel(task)
-        for name in _PER_CLASS + _PER_OLD_CLASS:
-            self.add_state(name, torch.zeros(num_old + num_new * (name in _PER_CLASS), dtype=torch.long), "sum")
+        self.num_old, self.num_new = num_old, num_new
+        self.task = class_task_named(task)
+        for name in _PER_CLASS:
+            self.add_state(name, torch.zeros(num_old + num_new, dtype=torch.long), "sum")
+        for name in _PER_OLD_CLASS:
+            self.add_state(name, torch.zeros(num_old, dtype=torch.long), "sum")
         self.add_state("taken", torch.zeros(num_old, num_new, dtype=torch.long), "sum")
-        self.add_state("mass", torch.zeros(2, dtype=torch.float32), "sum")  # One for each reading.
+        self.add_state(
+            "mass", torch.zeros(2, dtype=torch.float32), "sum"
+        )  # One for each reading; a lone one counts as both.
 
     def update(self, scores: Tensor, target: Tensor, old: Tensor | None = None) -> None:
         """``scores`` are the new model's logits. ``old`` are the old model's, needed for the negative flips."""
@@ -57,66 +64,10 @@ class Cannibalisation(KindAwareMetric):
                 f"Expected {classes} new scores and {self.num_old} old ones, but they have the shapes "
                 f"{tuple(scores.shape)} and {None if old is None else tuple(old.shape)}. Check num_old."
             )
-        count = self._count_labels if self.multilabel else self._count_classes
-        for name, value in count(scores.detach().float(), target, old).items():
+        counts = self.task.count_taken(scores.detach().float(), target, old, self.num_old, partial(self.readings, 0))
+        for name, value in counts.items():
             state = getattr(self, name)
             setattr(self, name, state + value.to(state))
-
-    def _count_classes(self, scores: Tensor, target: Tensor, old: Tensor | None) -> dict[str, Tensor]:
-        k, m = self.num_old, self.num_new
-        rows, labels = labelled_rows(scores, target)
-        check_labels(labels, k + m)
-
-        def tally(ids: Tensor, size: int) -> Tensor:
-            return ids.bincount(minlength=size)[:size]
-
-        chosen, is_old = rows.argmax(1), labels < k
-        lost = is_old & (chosen >= k)
-        mass = rows.new_zeros(2)
-        for index, reading in enumerate(self.readings(0, rows)):
-            mass[index] = reading[is_old, k:].exp().sum()
-        counts = {
-            "support": tally(labels, k + m),
-            "predicted": tally(chosen, k + m),
-            "correct": tally(labels[chosen == labels], k + m),
-            "lost": tally(labels[lost], k),
-            "taken": tally(labels[lost] * m + chosen[lost] - k, k * m).view(k, m),
-            "mass": mass,
-        }
-        if old is None:
-            return counts
-        before = labelled_rows(old, target)[0][:, :k].argmax(1)
-        return counts | {
-            "compared": counts["support"][:k],
-            "old_predicted": tally(before, k),
-            "old_correct": tally(labels[before == labels], k),
-            "flipped": tally(labels[(before == labels) & (chosen != labels)], k),
-        }
-
-    def _count_labels(self, scores: Tensor, target: Tensor, old: Tensor | None) -> dict[str, Tensor]:
-        k = self.num_old
-        labelled, known = label_matrix(scores, target)
-        rows = as_rows(scores)
-        chosen, held, absent = known & (rows > 0), labelled[:, :k], (known & ~labelled)[:, k:]
-        wrong = chosen[:, k:] & absent
-        any_wrong = 1 - (1 - rows[:, k:].sigmoid() * absent).prod(1)
-        counts = {
-            "support": labelled.sum(0),
-            "predicted": chosen.sum(0),
-            "correct": (chosen & labelled).sum(0),
-            "lost": held[wrong.any(1)].sum(0),
-            "taken": held.T.float() @ wrong.float(),
-            "mass": (any_wrong * held.sum(1)).sum(),
-        }
-        if old is None:
-            return counts
-        before = known[:, :k] & (as_rows(old)[:, :k] > 0)
-        return counts | {
-            "compared": held.sum(0),
-            "old_predicted": before.sum(0),
-            "old_correct": (before & held).sum(0),
-            "flipped": (before & held & ~chosen[:, :k]).sum(0),
-        }
 
     def compute(self) -> dict[str, Tensor]:
         support = self.support[: self.num_old]

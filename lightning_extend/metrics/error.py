@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from .scores import as_rows, check_labels, classes_last, label_matrix, labelled_rows
+from ..errors import ExtendError
+from ..tasks import task_named, task_of_scores
 
 
 class ErrorRate(Metric):
     """The share of examples, tokens or pixels whose top class is wrong, ignoring the label -100.
 
     With a 0/1 target shaped like the scores (binary or multilabel), the share of logits on the wrong side of zero.
+    ``task`` says which it is, in place of the shapes.
     """
 
     full_state_update = False
@@ -22,21 +24,20 @@ class ErrorRate(Metric):
     wrong: Tensor
     count: Tensor
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, task: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.task = None if task is None else task_named(task)
+        if self.task is not None and not self.task.decides:
+            raise ExtendError(f"task={task!r} has no error rate, as its predictions are near or far, never wrong.")
         self.add_state("wrong", torch.tensor(0), "sum")
         self.add_state("count", torch.tensor(0), "sum")
 
     def update(self, scores: Tensor, target: Tensor) -> None:
-        if scores.shape == target.shape or classes_last(scores).shape[-1] == 1:
-            labelled, known = label_matrix(scores, target)
-            wrong = ((as_rows(scores) > 0) != labelled)[known]
-        else:
-            rows, labels = labelled_rows(scores, target)
-            check_labels(labels, rows.shape[1])
-            wrong = rows.argmax(1) != labels
-        self.wrong += wrong.sum().to(self.wrong)
-        self.count += len(wrong)
+        task = self.task or task_of_scores(scores, target)
+        rows, labels = task.rows(scores, target)
+        task.check(labels, rows.shape[1])
+        self.wrong += task.mistakes(rows, labels).sum().to(self.wrong)
+        self.count += task.present(labels).sum().to(self.count)
 
     def compute(self) -> Tensor:
         return self.wrong / self.count

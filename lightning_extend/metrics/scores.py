@@ -2,24 +2,23 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..errors import ExtendError
 from ..graph.classifier import class_axis
-from ..tasks import MISSING
+from ..tasks import MISSING, MULTICLASS, class_task_named
+from ..tasks.task import with_class_axis
 
 SUM_TOLERANCE = 1e-2  # Probabilities in bfloat16 sum to 1 only within 4e-3.
 
 
 def is_multilabel(task: str) -> bool:
-    if task not in ("multiclass", "multilabel"):
-        raise ExtendError(f"task must be 'multiclass' or 'multilabel', not {task!r}.")
-    return task == "multilabel"
+    return not class_task_named(task).competes
 
 
 def classes_last(scores: Tensor) -> Tensor:
     """Of scores shaped (N,), (N, K), (N, tokens, K) or (N, K, H, W)."""
-    return scores.reshape(-1, 1) if scores.ndim < 2 else scores.movedim(class_axis(scores), -1)
+    scores = with_class_axis(scores)
+    return scores.movedim(class_axis(scores), -1)
 
 
 def as_rows(scores: Tensor) -> Tensor:
@@ -82,42 +81,14 @@ def log_probabilities(rows: Tensor) -> Tensor:
 
 
 def labelled_rows(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """(rows, classes) scores and (rows,) class ids, without the rows labelled -100."""
-    if scores.ndim == 4 and target.ndim == 3 and scores.shape[2:] != target.shape[1:]:  # scored at a lower resolution
-        scores = F.interpolate(scores.float(), target.shape[1:], mode="bilinear")
-    rows = as_rows(scores)
-    if len(rows) != target.numel() or (target.is_floating_point() and not target.eq(target.round()).all()):
-        raise ExtendError(
-            f"Scores of shape {tuple(scores.shape)} need one class id per example, token or pixel, but the target is "
-            f"{target.dtype} of shape {tuple(target.shape)}. For 0/1 targets shaped like the scores set "
-            "task='multilabel'. Otherwise set io=ModelIO(target=..., scores=...)."
-        )
-    labels = target.flatten().long()
-    kept = labels != MISSING
-    return rows[kept], labels[kept]
+    """(rows, classes) scores and (rows,) class ids, without the rows whose label is missing."""
+    rows, labels = MULTICLASS.rows(scores, target)
+    present = MULTICLASS.present(labels)
+    return rows[present], labels[present]
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
-    stray = labels[(labels < 0) | (labels >= classes)]
-    if len(stray):
-        raise ExtendError(
-            f"The label {int(stray[0])} is out of range for a model with {classes} scores. Number the classes as the "
-            "model does, and give rows to ignore the label -100, for instance with io=ModelIO(target=...)."
-        )
-
-
-def label_matrix(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """For a 0/1 target shaped like the scores: (rows, classes) masks of the labels that are on, and that are known."""
-    if scores.squeeze().shape != target.squeeze().shape:
-        raise ExtendError(
-            f"A multilabel target has the shape of the scores, {tuple(scores.shape)}, not {tuple(target.shape)}. "
-            "For class ids set task='multiclass'."
-        )
-    rows = as_rows(target.reshape(scores.shape)).to(torch.float32)
-    known = ~rows.isnan() & (rows != MISSING)
-    if (known & ((rows < 0) | (rows > 1))).any():
-        raise ExtendError("A multilabel target holds 0 or 1, with NaN or -100 where the label is missing.")
-    return known & (rows > 0.5), known
+    MULTICLASS.check(MULTICLASS.convert(labels), classes)
 
 
 def without_padding(target: Tensor | None, scores: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from rich import box
 from rich.console import Console, Group
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 from tqdm import tqdm
 
@@ -49,7 +49,7 @@ def _layout(result: Result) -> Group:
     rows = source.first(source.brief).texts()
     if not rows:
         return Group(*head)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     shown = [index for index, column in enumerate(source.columns) if column not in source.detail]
     numeric = source.first(source.brief).numeric()
     for index in shown:

@@ -16,6 +16,7 @@ import lightning_extend as lx
 from lightning_extend.analysis import holdout
 from lightning_extend.analysis.summaries import summarise
 from lightning_extend.cli import main
+from lightning_extend.tasks import task_named
 from tests import files, offline_wandb, tiny
 
 
@@ -68,7 +69,7 @@ def test_the_score_is_the_balanced_error_against_guessing(task):
     x = torch.randn(300, 4)
     y = (x[:, :1] + torch.randn(300, 1) > 1).double()
     shift = holdout.left_out(x, y)[:, 0]
-    scorer = holdout.Holdout(y, task)
+    scorer = holdout.Holdout(y, task_named(task))
     assert scorer.guess.mean() == pytest.approx(1)
     assert 1 - scorer.losses(x).mean() == pytest.approx(balanced_accuracy_score(y[:, 0], shift > 0, adjusted=True))
 
@@ -167,11 +168,14 @@ def test_the_model_is_left_as_it_was():
         (torch.ones(32), {"task": "regression"}, "constant"),
         (torch.full((32,), torch.nan), {"task": "regression"}, "no labelled example"),
         (torch.arange(32.0).masked_fill(torch.arange(32) > 3, torch.nan), {}, "at least 8"),
-        (1 / torch.arange(32.0), {}, "infinite"),
+        (1 / torch.arange(32.0), {}, "label inf is out of range"),
         (torch.arange(32), {"task": "binary"}, "from 0 to 1"),
         (torch.arange(32) / 7, {"task": "multiclass"}, "class ids"),
         (torch.eye(32), {"task": "multiclass"}, "one class id"),
-        (torch.arange(32), {"task": "ranking"}, "not one of"),
+        (torch.arange(32), {"task": "ranking"}, "task='ranking' is unknown"),
+        (torch.arange(32) - 1, {}, "label -1 is out of range"),
+        (torch.arange(32), {"io": lx.ModelIO(classifier="haed")}, "haed"),
+        (torch.arange(32), {"io": lx.ModelIO(classifier="wide")}, "Found no Linear"),
         (torch.arange(32), {"layers": ["wid"]}, "nearest names are 'wide'"),
         (torch.arange(32), {"layers": "wide"}, "must list"),
         (torch.arange(32), {"max_rows": 2}, "too few"),
@@ -180,6 +184,17 @@ def test_the_model_is_left_as_it_was():
 def test_bad_input_is_named(target, options, message):
     with pytest.raises(lx.ExtendError, match=message):
         lx.probe_depths(Bottleneck(), tiny.loader(torch.randn(32, 8), target), **options)
+
+
+def test_scores_that_are_not_in_the_output_are_named():
+    class Keyed(Bottleneck):
+        def forward(self, x):
+            return {"main": super().forward(x)}
+
+    data = tiny.loader(torch.randn(32, 8), torch.randn(32))
+    assert lx.probe_depths(Keyed(), data, io=lx.ModelIO(scores="main")).features == "head:input"
+    with pytest.raises(lx.ExtendError, match="scores='mian'"):
+        lx.probe_depths(Keyed(), data, io=lx.ModelIO(scores="mian"))
 
 
 @pytest.mark.parametrize(("start", "kind"), [(0, lx.Head), (4, lx.Branch)])

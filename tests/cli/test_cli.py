@@ -221,7 +221,7 @@ def mlp() -> nn.Module:
 
 
 def test_a_module_of_the_users_own():
-    config = {"model": "tests.cli.test_cli.Own", "data": "tests.test_cli.Blobs"}
+    config = {"model": "tests.cli.test_cli.Own", "data": "tests.cli.test_cli.Blobs"}
     config |= {"optimizer": {"class_path": "SGD", "init_args": {"lr": 0.5}}}
     config |= {"trainer": {"max_epochs": 2, "accelerator": "cpu", "callbacks": ["lightning_extend.LogitDrift"]}}
     assert run("fit", config) == 0

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from lightning_extend.data import tables
-from lightning_extend.data.labels import Classes, Targets
+from lightning_extend.data.labels import Classes, LabelReader
 from lightning_extend.data.rows import Row, held_out
 from lightning_extend.errors import ExtendError
+from lightning_extend.tasks import MULTICLASS, task_named
 
 CLEAN = [["a, b; c", "x"], ['say "café"\nnow', "y"]]
 
@@ -167,20 +168,21 @@ def test_imagenet_names():
     ],
 )
 def test_targets(task, columns, cells, target):
-    assert Targets(task, columns, Classes(["a", "b"], 2, {})).read(cells) == pytest.approx(target, nan_ok=True)
+    reader = LabelReader(task_named(task), columns, Classes(["a", "b"], 2, {}))
+    assert reader.read(cells) == pytest.approx(target, nan_ok=True)
 
 
 @pytest.mark.parametrize(("task", "cell"), [("regression", "1,5"), ("regression", "inf"), ("binary", "maybe")])
 def test_unclear_values_are_refused(task, cell):
     with pytest.raises(ExtendError, match=repr(cell)):
-        Targets(task, ["label"], Classes(["a"], 1, {})).read([cell])
+        LabelReader(task_named(task), ["label"], Classes(["a"], 1, {})).read([cell])
 
 
 def test_the_split_is_stratified_seeded_and_blind_to_order():
     pairs = [(Row("", "", f"{kind} {i}"), kind) for kind, n in enumerate([100, 10, 1]) for i in range(n)]
 
     def held(pairs, seed=0):
-        flags = held_out(*zip(*pairs, strict=True), "multiclass", 0.2, seed)
+        flags = held_out(*zip(*pairs, strict=True), MULTICLASS, 0.2, seed)
         return sorted((kind, row.content) for (row, kind), flag in zip(pairs, flags, strict=True) if flag)
 
     assert [kind for kind, _ in held(pairs)] == [0] * 20 + [1] * 2

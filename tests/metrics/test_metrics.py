@@ -98,7 +98,7 @@ def test_pixels_scored_at_a_lower_resolution():
         (lambda: Cannibalisation(2)(torch.ones(2, 5), torch.tensor([0, 1])), "Check num_old"),
         (lambda: Cannibalisation(2, task="binary"), "task must be"),
         (lambda: LogitDrift(3)(torch.ones(2, 2), torch.ones(2, 3)), "do not share 3 classes"),
-        (lambda: ErrorRate()(torch.ones(2, 1), torch.tensor([2.5, 7.0])), "holds 0 or 1"),
+        (lambda: ErrorRate()(torch.ones(2, 1), torch.tensor([2.5, 7.0])), "takes values from 0 to 1"),
     ],
 )
 def test_bad_input(call, message):
