@@ -1,20 +1,22 @@
 """How a batch reaches a model, and where the scores are in what comes back."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader
 
 from .errors import ExtendError, listing, nearest
+from .torch_internals import defines_forward, tree_leaves, tree_map, tree_map_only, without_compile_wrapper
 
 Field = int | str | list[int | str] | Callable[[Any], Any] | None
-TARGET_KEYS = ("labels", "label")
+TARGET_KEYS = ("labels", "label")  # A model never gets these.
+OTHER_TARGET_KEYS = ("target", "targets", "y")  # One of these is the target if a batch has none of those.
 
 
 class Inputs(NamedTuple):
@@ -110,8 +112,7 @@ class ModelIO:
             if self.model not in modules:
                 raise ExtendError(f"ModelIO(model={self.model!r}) is no submodule. Try {nearest(self.model, modules)}.")
             return modules[self.model]
-        # The forward of nn.Module and of LightningModule only raises.
-        if type(module).forward.__qualname__ not in ("_forward_unimplemented", "LightningModule.forward"):
+        if has_forward(module):
             return module
         children = {name: child for name, child in module.named_children() if list(child.parameters())}
         if len(children) != 1:
@@ -127,30 +128,54 @@ class ModelIO:
         if self.inputs is not None:
             return bind(model, _pick(batch, self.inputs, "inputs"))
         if isinstance(batch, Mapping):
-            others = tree_leaves([self.target, self.id, "id"])
-            return bind(model, {key: batch[key] for key in batch if key not in others})
-        if isinstance(batch, tuple | list):
-            if len(batch) > 2 + isinstance(self.id, int):
-                raise ExtendError(
-                    f"A batch has {len(batch)} items, not (inputs, target). "
-                    "Set io=ModelIO(inputs=..., target=...) to their positions."
-                )
-            batch = batch[0]
-        return bind(model, batch)
+            return bind(model, self._without_target(batch, model))
+        if not isinstance(batch, tuple | list):
+            return bind(model, batch)
+        if len(batch) <= 2 or (len(batch) == 3 and isinstance(self.id, int)):
+            return bind(model, batch[0])
+        return self._inputs_of_triple(batch, model)
+
+    def _without_target(self, batch: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+        others = tree_leaves([self.target, self.id, "id"])
+        # A decoder may take its target as an argument too.
+        if self.target is None and _target_key(batch) not in _signature(model).names:
+            others.append(_target_key(batch))
+        return {key: batch[key] for key in batch if key not in others}
+
+    def _inputs_of_triple(self, batch: Sequence[Any], model: nn.Module) -> Inputs:
+        """The values say what the items are, and the model's signature must agree."""
+        signature = _signature(model)
+        if _has_mask(batch) and "attention_mask" in signature.names and self.target in (None, 2, -1):
+            return Inputs((batch[0],), {"attention_mask": batch[1]})
+        if _has_index(batch) and self.target in (None, 1):
+            if isinstance(batch[0], Mapping | tuple | list) or signature.required <= 1:
+                return bind(model, batch[0])
+        raise ExtendError(
+            f"A batch has {len(batch)} items, not (inputs, target), and they are not clearly (inputs, target, index) "
+            "or (input_ids, attention_mask, labels). Set io=ModelIO(inputs=..., target=...) to their positions."
+        )
 
     def get_target(self, batch: Any) -> Tensor:
-        if self.target is not None:
-            target = _pick(batch, self.target, "target")
-        elif isinstance(batch, Mapping):
-            target = next((batch[key] for key in TARGET_KEYS if key in batch), None)
-        else:
-            target = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+        target = self._find_target(batch)
         if not isinstance(target, Tensor):
             raise ExtendError(
                 f"Found no target tensor in a batch ({_describe(batch)}). "
                 "Give (inputs, target) or a mapping with 'labels', or set io=ModelIO(target=...)."
             )
         return target
+
+    def _find_target(self, batch: Any) -> Any:
+        if self.target is not None:
+            return _pick(batch, self.target, "target")
+        if isinstance(batch, Mapping):
+            return batch.get(_target_key(batch))
+        if not isinstance(batch, tuple | list) or not batch:
+            return None
+        if self.inputs is None and _has_mask(batch):
+            return batch[2]
+        inputs = 0 if self.inputs is None or callable(self.inputs) else self.inputs
+        taken = {place % len(batch) for place in tree_leaves([inputs, self.id]) if isinstance(place, int)}
+        return next((item for place, item in enumerate(batch) if place not in taken), None)
 
     def has_target(self, batch: Any) -> bool:
         try:
@@ -160,11 +185,19 @@ class ModelIO:
         return True
 
     def get_ids(self, batch: Any) -> list[Any] | None:
-        if self.id is not None and not isinstance(batch, Inputs):
+        if isinstance(batch, Inputs):
+            return None
+        if self.id is not None:
             ids = _pick(batch, self.id, "id")
+        elif isinstance(batch, Mapping):
+            ids = batch.get("id")
+        elif self.inputs is None and self.target in (None, 1) and _has_index(batch):
+            ids = batch[2]
         else:
-            ids = batch.get("id") if isinstance(batch, Mapping) else None
-        return None if ids is None else ids.tolist() if isinstance(ids, Tensor) else list(ids)
+            ids = None
+        if ids is None:
+            return None
+        return ids.tolist() if isinstance(ids, Tensor) else list(ids)
 
     def get_scores(self, output: Any) -> Tensor:
         """The scores in a model's output. Of a model with added outputs, the old ones."""
@@ -193,9 +226,7 @@ def bind(model: nn.Module, value: Any) -> Inputs:
     """A tensor, tuple or mapping as the arguments that ``model`` takes."""
     if isinstance(value, Inputs):
         return value
-    # A wrapper that passes its arguments on names the module that receives them.
-    receiver = getattr(model, "receiver", model)
-    names, open_ended = _parameters(type(getattr(receiver, "_orig_mod", receiver)).forward)
+    names, _, open_ended = _signature(model)
     if isinstance(value, tuple | list):
         if "attention_mask" in names[1 : len(value)]:
             return Inputs((value[0],), dict(zip(names[1:], value[1:], strict=False)))
@@ -211,6 +242,17 @@ def bind(model: nn.Module, value: Any) -> Inputs:
         return Inputs((), named)
     rest = [item for key, item in tensors.items() if key not in named]
     return Inputs((rest[0],), named) if len(rest) == 1 else Inputs((value,), {})
+
+
+def has_forward(module: nn.Module) -> bool:
+    """The forward of ``nn.Module`` and of ``LightningModule`` only raises."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return hasattr(module, "forward")
+    return defines_forward(module) and type(module).forward.__qualname__ != "LightningModule.forward"
+
+
+def takes_argument(model: nn.Module, name: str) -> bool:
+    return name in _signature(model).names
 
 
 def one_loader(loaders: Any) -> Any:
@@ -239,11 +281,69 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, int | float | str) for item in value)
 
 
+def _target_key(batch: Mapping[str, Any]) -> str | None:
+    for key in TARGET_KEYS:
+        if key in batch:
+            return key
+    found = [key for key in OTHER_TARGET_KEYS if key in batch]
+    return found[0] if len(found) == 1 else None
+
+
+def _could_have_mask(batch: Any) -> bool:
+    """Whether a batch of three starts with token ids and whole numbers of the same shape."""
+    if not isinstance(batch, tuple | list) or len(batch) != 3:
+        return False
+    if not all(isinstance(item, Tensor) and item.ndim == 2 for item in batch[:2]):
+        return False
+    return batch[0].shape == batch[1].shape and not batch[0].is_floating_point()
+
+
+def _has_mask(batch: Any) -> bool:
+    """Whether a batch is (input_ids, attention_mask, labels): each row of a mask is one unbroken run of ones."""
+    if not _could_have_mask(batch):
+        return False
+    mask = batch[1].long()
+    runs = mask[:, 0] + (mask.diff() == 1).sum(1)
+    return bool(((mask == 0) | (mask == 1)).all() and (runs == 1).all())
+
+
+def _has_index(batch: Any) -> bool:
+    """Whether a batch is (inputs, target, index). An index seldom repeats, and then so does the target."""
+    if not isinstance(batch, tuple | list) or len(batch) != 3 or _could_have_mask(batch):
+        return False
+    _, target, index = batch
+    if isinstance(index, Tensor) and index.ndim == 1 and not index.is_floating_point():
+        index = index.tolist()
+    if not isinstance(target, Tensor) or not isinstance(index, tuple | list) or target.shape[:1] != (len(index),):
+        return False
+    if not all(isinstance(name, int | str) for name in index):
+        return False
+    row_of = {name: row for row, name in enumerate(index)}
+    if len(row_of) == len(index):
+        return True
+    return 2 * len(row_of) >= len(index) and torch.equal(target, target[[row_of[name] for name in index]])
+
+
+class _Signature(NamedTuple):
+    names: list[str]
+    required: int  # How many of them have no default.
+    open_ended: bool  # Whether it takes any keyword.
+
+
+def _signature(model: nn.Module) -> _Signature:
+    # A wrapper that passes its arguments on names the module that receives them.
+    receiver = without_compile_wrapper(getattr(model, "receiver", model))
+    if isinstance(receiver, torch.jit.ScriptModule):
+        return _Signature([], 0, True)
+    return _signature_of(type(receiver).forward)
+
+
 @lru_cache
-def _parameters(forward: Callable[..., Any]) -> tuple[list[str], bool]:
+def _signature_of(forward: Callable[..., Any]) -> _Signature:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
-    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = sum(p.default is p.empty for p in named)
+    return _Signature([p.name for p in named], required, any(p.kind is p.VAR_KEYWORD for p in parameters))
 
 
 def _pick(source: Any, field: Field, name: str) -> Any:
