@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import listing
 from ..metrics import LogitDrift
@@ -12,6 +12,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HEADLINE = ("max", "mean", "kl", "flip_rate")
+_MAX_BARS = 15
+
+
+class _Change(NamedTuple):
+    """How far one score of one part moved."""
+
+    part: str
+    label: str
+    largest: float
+    mean: float
 
 
 class DriftResult(Result):
@@ -70,44 +80,48 @@ class DriftResult(Result):
     def scalars(self) -> dict[str, float]:
         scalars = {f"drift/{key}": getattr(self, key) for key in _HEADLINE}
         for name, part in self.parts.items():
-            prefix, labels = f"drift/{name}/" if name else "drift/", self.labels[name]
+            prefix = f"drift/{name}/" if name else "drift/"
+            labels = self.labels[name]
             scalars |= {prefix + key: float(part[key]) for key in _HEADLINE}
             if len(labels) <= MAX_CLASS_SCALARS:
                 means = zip(labels, part["class_mean"].reshape(-1).tolist(), strict=True)
                 scalars |= {f"{prefix}class/{label}": mean for label, mean in means}
         return scalars
 
-    def _rows(self) -> list[tuple[Any, ...]]:
-        """Part, class, largest and mean change; the largest first."""
-        rows = [
-            (name, *row)
-            for name, part in self.parts.items()
-            for row in zip(
-                self.labels[name], *(part[key].reshape(-1).tolist() for key in ("class_max", "class_mean")), strict=True
-            )
-        ]
-        return sorted(rows, key=lambda row: -row[2])
+    def _changes(self) -> list[_Change]:
+        """The largest comes first."""
+        changes = []
+        for name, part in self.parts.items():
+            largest, means = part["class_max"].reshape(-1).tolist(), part["class_mean"].reshape(-1).tolist()
+            changes += [_Change(name, *row) for row in zip(self.labels[name], largest, means, strict=True)]
+        return sorted(changes, key=lambda change: -change.largest)
 
     def table(self) -> Table:
-        first = 0 if any(self.parts) else 1
         columns = ["where", "class", "largest change", "mean change"]
-        return Table(columns[first:], [row[first:] for row in self._rows()], brief=5 if self.max else 0)
+        first = 0 if any(self.parts) else 1  # A lone part has no name, and needs no column.
+        return Table(columns[first:], [change[first:] for change in self._changes()], brief=5 if self.max else 0)
 
     def draw(self, figure: "Figure") -> None:
-        rows = self._rows()
         if not 0 < self.max < math.inf:
             return
-        shown, axes = rows[:15], figure.subplots()
+        changes = self._changes()
+        shown = changes[:_MAX_BARS]
+        axes = figure.subplots()
         figure.set_figheight(1.6 + 0.22 * len(shown))
-        axes.barh(range(len(shown)), [row[2] for row in shown], color="#9ecae1", label="largest")
-        axes.barh(range(len(shown)), [row[3] for row in shown], color="#08519c", label="mean")
-        labels = [shorten(name) + f" (on {shorten(part, 16)})" * bool(part) for part, name, *_ in shown]
-        axes.set_yticks(range(len(shown)), labels)
+        axes.barh(range(len(shown)), [change.largest for change in shown], color="#9ecae1", label="largest")
+        axes.barh(range(len(shown)), [change.mean for change in shown], color="#08519c", label="mean")
+        axes.set_yticks(range(len(shown)), [_tick(change) for change in shown])
         axes.invert_yaxis()
         axes.margins(y=0.01)
-        title = f"The {len(shown)} that moved most, of {len(rows):,}" if rows[15:] else "Change of each old score"
+        title = "Change of each old score"
+        if len(changes) > len(shown):
+            title = f"The {len(shown)} that moved most, of {len(changes):,}"
         axes.set(xlabel="absolute change", title=title)
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
+
+
+def _tick(change: _Change) -> str:
+    return f"{shorten(change.label)} (on {shorten(change.part, 16)})" if change.part else shorten(change.label)
 
 
 def _named(names: Sequence[str]) -> str:

@@ -58,13 +58,17 @@ class Cannibalisation(KindAwareMetric):
 
     def update(self, scores: Tensor, target: Tensor, old: Tensor | None = None) -> None:
         """``scores`` are the new model's logits. ``old`` are the old model's, needed for the negative flips."""
-        classes, width = self.num_old + self.num_new, classes_last(scores).shape[-1]
-        if width != classes or (old is not None and classes_last(old).shape[-1] < self.num_old):
+        classes = self.num_old + self.num_new
+        old_is_too_narrow = old is not None and classes_last(old).shape[-1] < self.num_old
+        if classes_last(scores).shape[-1] != classes or old_is_too_narrow:
             raise ExtendError(
                 f"Expected {classes} new scores and {self.num_old} old ones, but they have the shapes "
                 f"{tuple(scores.shape)} and {None if old is None else tuple(old.shape)}. Check num_old."
             )
         counts = self.task.count_taken(scores.detach().float(), target, old, self.num_old, partial(self.readings, 0))
+        if self.taken.is_inference() and not torch.is_inference_mode_enabled():
+            self.taken = self.taken.clone()  # Otherwise it could not change in place.
+        self.taken.index_add_(0, counts.pop("losers").to(self.taken), counts.pop("taken").to(self.taken))
         for name, value in counts.items():
             state = getattr(self, name)
             setattr(self, name, state + value.to(state))
@@ -79,7 +83,7 @@ class Cannibalisation(KindAwareMetric):
             "negative_flip_rate": self.flipped.sum() / self.compared.sum(),
             "class_rate": rates,
             "lost": self.lost,
-            "taken": self.taken,
+            "taken": self.taken.clone(),
             "negative_flips": self.flipped,
             "support": self.support,
             "recall": self.correct / self.support,

@@ -93,7 +93,10 @@ def check_labels(labels: Tensor, classes: int) -> None:
 
 def without_padding(target: Tensor | None, scores: Tensor, mask: Tensor | None) -> Tensor | None:
     """The target with -100 wherever token scores are padding."""
-    if target is None or mask is None or scores.ndim != 3 or not mask.shape == scores.shape[:2] == target.shape[:2]:
+    if target is None or mask is None:
+        return target
+    are_tokens = scores.ndim == 3 and mask.shape == scores.shape[:2] == target.shape[:2]
+    if not are_tokens:
         return target
     padding = (mask == 0).reshape(*mask.shape, *[1] * (target.ndim - 2))
     return torch.where(padding, MISSING, target if target.is_floating_point() else target.long())

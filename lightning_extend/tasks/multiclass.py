@@ -127,13 +127,15 @@ class Multiclass(ClassTask):
         chosen = rows.argmax(1)
         is_old = labels < num_old
         lost = is_old & (chosen >= num_old)
-        loser_and_taker = labels[lost] * num_new + (chosen[lost] - num_old)
+        losers, loser = labels[lost].unique(return_inverse=True)
+        taker = chosen[lost] - num_old
         counts = {
             "support": _tally(labels, classes),
             "predicted": _tally(chosen, classes),
             "correct": _tally(labels[chosen == labels], classes),
             "lost": _tally(labels[lost], num_old),
-            "taken": _tally(loser_and_taker, num_old * num_new).view(num_old, num_new),
+            "losers": losers,
+            "taken": _tally(loser * num_new + taker, len(losers) * num_new).view(len(losers), num_new),
             "mass": torch.stack([reading[is_old, num_old:].exp().sum() for reading in readings(rows)]),
         }
         if old is None:

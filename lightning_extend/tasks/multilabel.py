@@ -113,12 +113,15 @@ class Multilabel(OnOrOff, ClassTask):
         new_absent = (known & ~labelled)[:, num_old:]
         new_wrong = chosen[:, num_old:] & new_absent
         chance_of_a_wrong_one = 1 - (1 - rows[:, num_old:].sigmoid() * new_absent).prod(1)
+        lost = old_labels[new_wrong.any(1)].sum(0)
+        losers = lost.nonzero()[:, 0]
         counts = {
             "support": labelled.sum(0),
             "predicted": chosen.sum(0),
             "correct": (chosen & labelled).sum(0),
-            "lost": old_labels[new_wrong.any(1)].sum(0),
-            "taken": old_labels.T.float() @ new_wrong.float(),
+            "lost": lost,
+            "losers": losers,
+            "taken": old_labels[:, losers].T.float() @ new_wrong.float(),
             "mass": (chance_of_a_wrong_one * old_labels.sum(1)).sum(),
         }
         if old is None:

@@ -216,7 +216,10 @@ class ClassTask(Task):
     def count_taken(
         self, scores: Tensor, given: Tensor, old: Tensor | None, num_old: int, readings: Readings
     ) -> dict[str, Tensor]:
-        """What a batch adds to each state of ``metrics.Cannibalisation``. ``old`` are the old model's scores."""
+        """What a batch adds to each state of ``metrics.Cannibalisation``. ``old`` are the old model's scores.
+
+        So that a batch's cost is linear in the classes, "taken" has rows only for the old classes in "losers".
+        """
 
 
 def is_missing(labels: Tensor) -> Tensor:

@@ -84,6 +84,15 @@ def test_drift_sees_one_bit_and_nothing_less(dtype):
     assert LogitDrift(4)(new, old)["max"] == torch.inf
 
 
+def test_counts_from_inference_mode_can_grow_outside_it():
+    _, new, y = scores()
+    with torch.inference_mode():
+        lost = Cannibalisation(4, 2)
+        lost.update(new, y)
+    lost.update(new, y)
+    assert lost.compute()["taken"].sum() == 2 * ((y < 4) & (new.argmax(1) >= 4)).sum()
+
+
 def test_pixels_scored_at_a_lower_resolution():
     new, y = torch.randn(2, 3, 4, 4), torch.randint(2, (2, 8, 8))
     chosen = torch.nn.functional.interpolate(new, 8, mode="bilinear").argmax(1)
@@ -97,6 +106,7 @@ def test_pixels_scored_at_a_lower_resolution():
         (lambda: Cannibalisation(2)(torch.ones(2, 3), torch.ones(2, 3)), "task='multilabel'"),
         (lambda: Cannibalisation(2)(torch.ones(2, 5), torch.tensor([0, 1])), "Check num_old"),
         (lambda: Cannibalisation(2, task="binary"), "task must be"),
+        (lambda: ErrorRate("regression"), "no error rate"),
         (lambda: LogitDrift(3)(torch.ones(2, 2), torch.ones(2, 3)), "do not share 3 classes"),
         (lambda: ErrorRate()(torch.ones(2, 1), torch.tensor([2.5, 7.0])), "takes values from 0 to 1"),
     ],

@@ -2,8 +2,9 @@
 
 import torch
 
+from lightning_extend.analysis.cannibalisation import CannibalisationResult
 from lightning_extend.analysis.drift import DriftResult
-from lightning_extend.metrics import LogitDrift
+from lightning_extend.metrics import Cannibalisation, LogitDrift
 
 
 def moved_by(change):
@@ -26,3 +27,19 @@ def test_the_verdict_names_the_parts_that_moved():
 
 def test_no_rows_are_no_finding():
     assert "untested" in DriftResult({"": LogitDrift(3)}).verdict()
+
+
+def test_the_table_says_which_new_class_took_each_old_one():
+    labels = torch.tensor([0, 0, 0, 0, 1, 1, 3])
+    predicted = torch.tensor([4, 4, 3, 0, 1, 1, 3])
+    metric = Cannibalisation(3, 2)
+    metric.update(torch.eye(5)[predicted], labels)
+    rows = CannibalisationResult(metric, list("abcxy")).to_dict()["table"]
+    shown = [[row[column] for column in ("class", "kind", "lost", "mostly to", "to x", "to y")] for row in rows]
+    assert shown == [
+        ["x", "new", None, None, None, None],
+        ["y", "new, untested", None, None, None, None],
+        ["a", "old", 0.75, "y", 0.25, 0.5],
+        ["b", "old", 0, None, 0, 0],
+        ["c", "old, untested", None, None, None, None],
+    ]
