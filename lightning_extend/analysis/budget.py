@@ -15,6 +15,9 @@ from .margins import NO_CLASS, Margins
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+COSTLY = 0.75  # A budget is flagged if it leaves less than this share of the recall or the precision.
+CURVE_POINTS = 60
+
 
 class TradeOff(NamedTuple):
     """What one shift does to the calibration rows. Recall and precision are those of the new classes together."""
@@ -66,7 +69,7 @@ class Budget(Result):
 
     def status(self) -> Status:
         now, before = self.chosen, self.unshifted
-        costly = now.recall < 0.75 * before.recall or now.precision < 0.75 * before.precision
+        costly = now.recall < COSTLY * before.recall or now.precision < COSTLY * before.precision
         return "warn" if costly or self.untested else "ok"
 
     def verdict(self) -> str:
@@ -84,7 +87,7 @@ class Budget(Result):
         sentences.append(
             f"Measured on the {self.examples:,} old rows that chose the shift, {now.rate:.2%} are taken{worst}."
         )
-        if now.recall < 0.75 * before.recall:
+        if now.recall < COSTLY * before.recall:
             sentences.append("The budget costs more than a quarter of the recall.")
         if self.untested:
             sentences.append(f"Old classes untested: {len(self.untested):,}.")
@@ -118,7 +121,9 @@ class Budget(Result):
 
 
 def _quality(point: TradeOff) -> str:
-    return f"{point.recall:.1%}" + ("" if math.isnan(point.precision) else f" at a precision of {point.precision:.1%}")
+    if math.isnan(point.precision):
+        return f"{point.recall:.1%}"
+    return f"{point.recall:.1%} at a precision of {point.precision:.1%}"
 
 
 def examples_needed(limit: float, confidence: float = 0.95) -> int:
@@ -154,9 +159,9 @@ def calibrate_budget(
         traffic: Joined logits of unseen inputs that belong to no new class.
     """
     labelled = Margins.of(scores, num_old, torch.arange(len(scores)), labels)
-    unlabelled = (
-        Margins.joined([]) if traffic is None else Margins.of(traffic, num_old, -1 - torch.arange(len(traffic)))
-    )
+    unlabelled = Margins.joined([])
+    if traffic is not None:  # Its examples get negative numbers, so that none is taken for a labelled one.
+        unlabelled = Margins.of(traffic, num_old, -1 - torch.arange(len(traffic)))
     return budget_for(labelled, unlabelled, num_old, limit, class_names, confidence)
 
 
@@ -169,33 +174,49 @@ def budget_for(
     confidence: float = 0.95,
 ) -> Budget:
     """The limit holds for labelled old examples and for traffic apart, so that easy rows cannot hide hard ones."""
-    old, new = labelled.where(labelled.labels < num_old), labelled.where(labelled.labels >= num_old)
+    old = labelled.where(labelled.labels < num_old)
+    new = labelled.where(labelled.labels >= num_old)
     sources = _sources(old, traffic, limit, confidence)
     shift = max(0.0, *(_bound(rows, limit, confidence) for rows in sources.values()))
 
-    rows, names = Margins.joined(list(sources.values())), class_labels(class_names, num_old)
-    leads, sizes = rows.lead.sort(descending=True).values, old.labels.bincount(minlength=num_old)
-    recalled = new.lead[new.winner == new.labels]
+    counted = Margins.joined(list(sources.values()))
+    names = class_labels(class_names, num_old)
+    class_sizes = old.labels.bincount(minlength=num_old)
+    recalled_leads = new.lead[new.winner == new.labels]
 
-    def at(shift: float) -> TradeOff:
-        victims, found = old.labels[old.lead > shift], (recalled > shift).sum()
-        worst = (victims.bincount(minlength=num_old) / sizes.clamp(min=1)).max(0)
-        # Traffic comes in any amount, so only labelled rows say how precise the new classes are.
-        precision = found / (len(victims) + (new.lead > shift).sum()) if len(old.lead) else math.nan
-        name = names[int(worst.indices)] if len(victims) else None
-        rate = int((leads > shift).sum()) / len(leads)
-        return TradeOff(shift, rate, float(found / len(new.lead)), float(precision), name, float(worst.values))
+    def trade_off(shift: float) -> TradeOff:
+        taken_labels = old.labels[old.lead > shift]
+        recalled = (recalled_leads > shift).sum()
+        claimed = len(taken_labels) + (new.lead > shift).sum()
+        worst_rate, worst_class = (taken_labels.bincount(minlength=num_old) / class_sizes.clamp(min=1)).max(0)
+        return TradeOff(
+            shift=shift,
+            rate=int((counted.lead > shift).sum()) / len(counted.lead),
+            recall=float(recalled / len(new.lead)),
+            # Traffic comes in any amount, so only labelled rows say how precise the new classes are.
+            precision=float(recalled / claimed) if len(old.lead) else math.nan,
+            worst_class=names[int(worst_class)] if len(taken_labels) else None,
+            worst_rate=float(worst_rate),
+        )
 
-    ranks = torch.logspace(0, math.log10(len(leads)), 60).round().long().clamp(max=len(leads)) - 1
-    curve = [at(value) for value in sorted({0.0, shift, *leads[ranks].tolist()}, reverse=True)]
-    labelled_counts = (rows.labels != NO_CLASS).any()
-    untested = [name for name, size in zip(names, sizes.tolist(), strict=True) if not size] if labelled_counts else []
-    return Budget(limit, confidence, at(shift), curve, rows.count_examples, untested, " and of ".join(sources))
+    curve = [trade_off(value) for value in sorted({0.0, shift, *_curve_shifts(counted.lead)}, reverse=True)]
+    untested = []
+    if (counted.labels != NO_CLASS).any():  # A budget on traffic alone makes no claim about the classes.
+        untested = [name for name, size in zip(names, class_sizes.tolist(), strict=True) if not size]
+    source = " and of ".join(sources)
+    return Budget(limit, confidence, trade_off(shift), curve, counted.count_examples, untested, source)
+
+
+def _curve_shifts(leads: Tensor) -> list[float]:
+    """Shifts at which the number of rows taken runs from none to nearly all, evenly on a logarithmic axis."""
+    ranks = torch.logspace(0, math.log10(len(leads)), CURVE_POINTS).round().long().clamp(max=len(leads)) - 1
+    return leads.sort(descending=True).values[ranks].tolist()
 
 
 def _sources(old: Margins, traffic: Margins, limit: float, confidence: float) -> dict[str, Margins]:
     """The kinds of rows of which there are enough, by name. If neither kind suffices alone, both together may."""
-    needed, both = examples_needed(limit, confidence), Margins.joined([old, traffic])
+    needed = examples_needed(limit, confidence)
+    both = Margins.joined([old, traffic])
     if both.count_examples < needed:
         raise ExtendError(
             f"A budget of {100 * limit:g}% at {100 * confidence:g}% confidence needs at least {needed:,} old "
@@ -217,7 +238,9 @@ def _bound(rows: Margins, limit: float, confidence: float) -> float:
     else:
         share = _allowed(len(sizes), limit, confidence) / len(sizes)
     by_example = (1 / sizes[example[order]].double()).cumsum(0) / len(sizes)
-    allowed = min(int((by_example <= share + 1e-9).sum()), int(share * len(leads) + 1e-6))
+    allowed_by_examples = int((by_example <= share + 1e-9).sum())
+    allowed_by_rows = int(share * len(leads) + 1e-6)
+    allowed = min(allowed_by_examples, allowed_by_rows)
     # The row at the bound must stay old however the subtraction rounds. A tie goes to the old class, as in argmax.
     return float(leads[allowed]) + rows.rounding
 
@@ -226,7 +249,8 @@ def _allowed_share(examples: int, limit: float, confidence: float) -> float:
     """As ``_allowed``, for the mean of each example's share, by Hoeffding's bound on a mean of values in 0 to 1."""
     shares = torch.linspace(0, limit, 1001, dtype=torch.float64)
     divergence = torch.xlogy(shares, shares / limit) + torch.xlogy(1 - shares, (1 - shares) / (1 - limit))
-    return float(shares[max(0, int((examples * divergence >= -math.log1p(-confidence)).sum()) - 1)])
+    convincing = examples * divergence >= -math.log1p(-confidence)  # True of the smallest shares, up to some point.
+    return float(shares[max(0, int(convincing.sum()) - 1)])
 
 
 def _allowed(examples: int, limit: float, confidence: float) -> int:

@@ -1,5 +1,6 @@
 """A layer's activations as two short vectors per example: what is there, and also where."""
 
+import math
 from functools import lru_cache
 
 import torch
@@ -19,31 +20,47 @@ def summarise(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if x.ndim == 2 or (x.ndim == 4 and x.shape[2:] == (1, 1)):
         return sketch(x.flatten(1), POOLED_WIDTH).clone(), x.new_zeros(len(x), 0)
     means, parts, places = _map(x) if x.ndim == 4 else _tokens(x, mask)
-    return sketch(means, POOLED_WIDTH), torch.cat([sketch(part, PART_WIDTH) for part in (means, *parts)] + places, 1)
+    sketches = [sketch(part, PART_WIDTH) for part in (means, *parts)]
+    return sketch(means, POOLED_WIDTH), torch.cat([*sketches, *places], 1)
 
 
 def _map(x: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """Each channel's mean; its first moments across and down; and a few channels' peaks and coarse grid."""
     columns, rows = x.mean(2), x.mean(3)
-    moments = [(p * torch.linspace(-1, 1, p.shape[2], device=x.device)).mean(2) for p in (columns, rows)]
+    moments = [_first_moment(columns), _first_moment(rows)]
     # Where a channel peaks is not linear in the map, and stays exact under noise that drowns its moments.
-    some = slice(None, None, -(-x.shape[1] // PEAK_CHANNELS))
+    some = _some_channels(x.shape[1])
     few = x[:, some].contiguous()
-    profiles = [columns[:, some], rows[:, some], few.amax(2), few.amax(3), -columns[:, some], -rows[:, some]]
-    profiles += [-few.amin(2), -few.amin(3)]
-    peaks = [(profile.argmax(2) + 0.5) / profile.shape[2] for profile in profiles]
+    highs = [columns[:, some], rows[:, some], few.amax(2), few.amax(3)]
+    lows = [-columns[:, some], -rows[:, some], -few.amin(2), -few.amin(3)]
+    peaks = [(profile.argmax(2) + 0.5) / profile.shape[2] for profile in highs + lows]
     grid = F.adaptive_avg_pool2d(few, 3).flatten(1)
     return columns.mean(2), moments, [*peaks, grid]
 
 
+def _first_moment(profile: Tensor) -> Tensor:
+    return (profile * torch.linspace(-1, 1, profile.shape[2], device=profile.device)).mean(2)
+
+
 def _tokens(x: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The mean token; the first, the last and the first moment; and where a few channels peak."""
     real = token_mask(x, mask)
-    real = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device) if real is None else real
-    index, examples = real.cumsum(1) - 1, torch.arange(len(x), device=x.device)
-    first, last = x[examples, real.int().argmax(1)], x[examples, index.argmax(1)]
-    along = 2 * (index + 0.5) / real.sum(1, keepdim=True).clamp(min=1) - 1
-    few = x[..., :: -(-x.shape[2] // PEAK_CHANNELS)]
+    if real is None:
+        real = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
+    position = real.cumsum(1) - 1  # Padding on either side does not count.
+    examples = torch.arange(len(x), device=x.device)
+    first = x[examples, real.int().argmax(1)]
+    last = x[examples, position.argmax(1)]
+    along = 2 * (position + 0.5) / real.sum(1, keepdim=True).clamp(min=1) - 1
+    moment = pool(x * along[..., None], mask)
+    few = x[..., _some_channels(x.shape[2])]
     peaks = torch.cat([few, -few], 2).masked_fill(~real[..., None], -torch.inf).argmax(1)
-    return pool(x, mask), [first, last, pool(x * along[..., None], mask)], [index.gather(1, peaks).float()]
+    return pool(x, mask), [first, last, moment], [position.gather(1, peaks).float()]
+
+
+def _some_channels(channels: int) -> slice:
+    """At most ``PEAK_CHANNELS``, evenly spaced."""
+    return slice(None, None, math.ceil(channels / PEAK_CHANNELS))
 
 
 def sketch(x: Tensor, width: int) -> Tensor:

@@ -22,7 +22,9 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
         top: How many rows to write.
         table: The file to create; by default audit.csv in the job's folder.
     """
-    module, data, table = job.untrained(), job.datamodule, table or job.output / "audit.csv"
+    module = job.untrained()
+    data = job.datamodule
+    table = table or job.output / "audit.csv"
     if not isinstance(module, AddClasses) or not isinstance(data, FileData) or not task_named(module.task).competes:
         raise ExtendError("audit needs a config with a multiclass AddClasses, and a TextTable or an ImageFolder.")
     if table.exists():
@@ -30,15 +32,16 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
     if top < 1:
         raise ExtendError(f"--top {top} would write no rows. Give 1 or more.")
     new = list(module.new_classes)
-    if new_class not in new and (new_class is not None or len(new) > 1):
+    if new_class is None and len(new) == 1:
+        new_class = new[0]
+    if new_class is None or new_class not in new:
         raise ExtendError(f"Set --new_class to one of {listing(new)}.")
-    wanted = new.index(new_class or new[0])
 
     data.attach(module)
     first_new = len(data.classes().names) - len(new)
-    known = [example for example in data.labelled("train") if example[1] == first_new + wanted]
+    known = [example for example in data.labelled("train") if example[1] == first_new + new.index(new_class)]
     if not known:
-        raise ExtendError(f"No row of train is labelled {new[wanted]!r}. Add a few known examples; 15 is a good start.")
+        raise ExtendError(f"No row of train is labelled {new_class!r}. Add a few known examples; 15 is a good start.")
     # A mislabelled val or test row distorts the budget and the gate, so those are audited too.
     splits = [split for split in ("train", "val", "test") if data.sources[split]]
     rows = {row.id: (row, label) for split in splits for row, label in data.labelled(split)}
@@ -51,11 +54,10 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
     ranked = sorted(zip(scores, (row for row, _ in history), strict=True), key=lambda pair: -pair[0])[:top]
     with create_table(table, AUDIT_COLUMNS) as file:
         for score, row in ranked:
-            write_rows(
-                file, [[row.id, round(score, 4), row.labels[0], "", row.content[:SHOWN_CHARACTERS], row.checksum]]
-            )
+            shown = row.content[:SHOWN_CHARACTERS]
+            write_rows(file, [[row.id, round(score, 4), row.labels[0], "", shown, row.checksum]])
     print(
         f"Wrote {table}: the {len(ranked):,} of {len(history):,} old rows most like the {len(known):,} known ones.\n"
-        f"From the top, type {new[wanted]!r} under corrected_label where it is right; stop when such rows run out.\n"
+        f"From the top, type {new_class!r} under corrected_label where it is right; stop when such rows run out.\n"
         f"Then set the data's corrections to that file."
     )

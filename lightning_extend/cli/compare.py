@@ -1,6 +1,7 @@
 """The release gate."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from torch import nn
 from ..analysis.compare import compare as compare_models
 from ..analysis.limits import validate_limits
 from ..analysis.traffic import HELD_OUT, is_held_out
-from ..batches import ModelIO
+from ..batches import Inputs, ModelIO
 from ..data.files import FileData
 from ..errors import ExtendError
 from ..graph.digest import example_keys
@@ -47,16 +48,17 @@ def compare(
     old = job.untrained().original if old is None else old
     if new is None:
         module = job.trained()
-        new, loader = module.export(), job.loader(split, module)
+        new = module.export()
+        loader = job.loader(split, module)
     else:
         loader = job.loader(split, new)
     data = job.datamodule
     if isinstance(data, FileData):
         _check_same_inputs(data, old, split)
     io = io or getattr(job.module, "io", None) or ModelIO()
-    if isinstance(job.module, AddOutput):  # the labels are the new output's, and say nothing of the old classes
-        read, io = io.get_inputs, ModelIO(scores=io.scores)
-        loader = ((read(batch, new),) for batch in loader)
+    if isinstance(job.module, AddOutput):  # The labels are the new output's, and say nothing of the old classes.
+        loader = _inputs_only(loader, new, io)
+        io = ModelIO(scores=io.scores)
     takes_traffic = class_task.competes and not isinstance(job.module, AddOutput) and _may_have_more_classes(new, old)
     names = class_names_of(new) or getattr(data, "class_names", None)
     old, new = old.to(best_device()), new.to(best_device())
@@ -86,16 +88,29 @@ def _may_have_more_classes(new: nn.Module, old: nn.Module) -> bool:
 def _unseen_traffic(job: Job, split: str, model: nn.Module, io: ModelIO) -> Any:
     """The split's rows of no class, or else the part of the old traffic that a fit holds out. None without either."""
     data: Any = job.datamodule
-    if hasattr(data, "held_out_traffic_dataloader") and (own := data.held_out_traffic_dataloader(split)) is not None:
-        return own
+    if hasattr(data, "held_out_traffic_dataloader"):
+        classless = data.held_out_traffic_dataloader(split)
+        if classless is not None:
+            return classless
     loader = data.old_traffic_dataloader() if hasattr(data, "old_traffic_dataloader") else None
     if loader is None:
         return None
-    batches = (io.get_inputs(batch, model) for batch in loader)
-    parts = ((inputs, is_held_out(example_keys(inputs), HELD_OUT).nonzero()[:, 0].tolist()) for inputs in batches)
-    held = (inputs.rows(rows) for inputs, rows in parts if rows)
-    first = next(held, None)
-    return None if first is None else chain([first], held)
+    batches = _held_out_rows(loader, model, io)
+    first = next(batches, None)
+    return None if first is None else chain([first], batches)
+
+
+def _held_out_rows(loader: Iterable[Any], model: nn.Module, io: ModelIO) -> Iterator[Inputs]:
+    for batch in loader:
+        inputs = io.get_inputs(batch, model)
+        rows = is_held_out(example_keys(inputs), HELD_OUT).nonzero()[:, 0].tolist()
+        if rows:
+            yield inputs.rows(rows)
+
+
+def _inputs_only(loader: Iterable[Any], model: nn.Module, io: ModelIO) -> Iterator[tuple[Inputs]]:
+    for batch in loader:
+        yield (io.get_inputs(batch, model),)
 
 
 def _check_same_inputs(data: FileData, old: nn.Module, split: str) -> None:

@@ -21,6 +21,7 @@ from ..data.text_table import TextTable
 from ..errors import ExtendError
 from ..model.names import class_names_of
 from ..modules.add_classes import AddClasses
+from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
 from .job import NATIVE, Job
 
@@ -40,12 +41,12 @@ def export(job: Job, format: Literal["native", "program", "onnx"] = "native") ->
             model = module.export()
             _save_graph(model, module.io, _examples(job, module), folder, onnx=format == "onnx")
         elif isinstance(module, AddClasses):
-            _save_native(model := module.export(native=True), folder)
+            model = module.export(native=True)
+            _save_native(model, folder)
         else:
             raise ExtendError("The base's own class has room only for added classes. Use --format program or onnx.")
         _save_preprocessing(job, module.network, folder)
-        labels = {"classes": class_names_of(model), "outputs": getattr(module, "output_names", None)}
-        (folder / "labels.json").write_text(json.dumps({key: x for key, x in labels.items() if x}, indent=2) + "\n")
+        _save_labels(model, module, folder)
     print(f"Wrote {job.output / format}")
 
 
@@ -73,6 +74,15 @@ def _save_native(model: Any, folder: Path) -> None:
         save_for_hf(model, str(folder), {"label_names": class_names_of(model)}, safe_serialization=True)
     else:
         safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+
+
+def _save_labels(model: nn.Module, module: ExtendModule, folder: Path) -> None:
+    labels = {}
+    if classes := class_names_of(model):
+        labels["classes"] = classes
+    if isinstance(module, AddOutput) and module.output_names:
+        labels["outputs"] = module.output_names
+    (folder / "labels.json").write_text(json.dumps(labels, indent=2) + "\n")
 
 
 def _save_preprocessing(job: Job, base: nn.Module, folder: Path) -> None:
@@ -110,8 +120,13 @@ class _Scores(nn.Module):
         pixel_values: Tensor | None = None,
         **kwargs: Tensor,
     ) -> Tensor | dict[str, Tensor]:
-        text = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-        named = {name: x for name, x in (text | {"pixel_values": pixel_values}).items() if x is not None}
+        optional = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "token_type_ids": token_type_ids,
+            "pixel_values": pixel_values,
+        }
+        named = {name: x for name, x in optional.items() if x is not None}
         output = self.model(*args, **named, **kwargs)
         if not (isinstance(output, dict) and "old" in output):
             return self.io.get_scores(output)
@@ -120,12 +135,14 @@ class _Scores(nn.Module):
 
 @torch.no_grad()
 def _save_graph(model: nn.Module, io: ModelIO, examples: list[Inputs], folder: Path, onnx: bool) -> None:
-    first, scores = examples[0], _Scores(model, io).eval()
+    first = examples[0]
+    scores = _Scores(model, io).eval()
     names = [f"input{i or ''}" for i in range(len(first.args))] + list(first.kwargs)
     outputs = [name or "logits" for name in tensors_in(first.run(scores))]
     shapes = torch.export.ShapesCollection()
-    for x in first.tensors:  # the batch, and a text's length, may vary
-        shapes[x] = dict.fromkeys(range(1 if x.is_floating_point() else x.ndim), torch.export.Dim.AUTO)
+    for x in first.tensors:
+        free_axes = [0] if x.is_floating_point() else range(x.ndim)  # The batch may vary, and so may a text's length.
+        shapes[x] = dict.fromkeys(free_axes, torch.export.Dim.AUTO)
     with _quiet():
         program = torch.export.export(scores, first.args, first.kwargs, dynamic_shapes=shapes)
         program.example_inputs = None  # they are the user's data

@@ -14,16 +14,17 @@ from jsonargparse import DefaultHelpFormatter, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from ..batches import one_loader
 from ..data.files import FileData
 from ..errors import ExtendError
 from ..modules.base import ExtendModule
 from ..modules.loading import load
+from ..torch_internals import tree_leaves
 
 EXTENSION, NATIVE = "extension", "native"
-TRAINING_ONLY = ("trainer", "optimizer", "lr_scheduler", "grow", "seed_everything", "weights_only")
+# Every command reads the same file, so a tool accepts these sections even if it has no use for them.
+OTHER_COMMANDS_SECTIONS = ("trainer", "optimizer", "lr_scheduler", "grow", "seed_everything", "weights_only", "limits")
 
 
 @dataclass
@@ -42,7 +43,8 @@ class Job:
 
     def trained(self) -> ExtendModule:
         """The config's base with the checkpoint, or else with the extension that fit saved."""
-        module, path = self.untrained(), Path(self.ckpt_path or self.output / EXTENSION)
+        module = self.untrained()
+        path = Path(self.ckpt_path or self.output / EXTENSION)
         if not path.exists():
             raise ExtendError(
                 f"Nothing is saved at {str(path)!r}. Run fit with this config first, or give --ckpt_path."
@@ -83,7 +85,9 @@ def add_output_argument(parser: LightningArgumentParser) -> None:
 
 
 def output_folder(config: Namespace, files: list[Any] | None) -> Path:
-    output = Path(config.output or Path("runs", Path(str(files[0])).stem if files and files[0] else "")).expanduser()
+    """The job's folder: ``output``, or else one in runs/ that is named after the first of the config ``files``."""
+    config_name = Path(str(files[0])).stem if files and files[0] else ""
+    output = Path(config.output or Path("runs", config_name)).expanduser()
     replaced = {(output / name).resolve() for name in (EXTENSION, NATIVE)}
     for value in tree_leaves(config.model.as_dict() if config.model else {}):
         if isinstance(value, str) and Path(value).resolve() in replaced:
@@ -102,16 +106,18 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
     parser.add_function_arguments(tool, skip={"job"}, as_group=False, as_positional=False)
     takes = inspect.signature(tool).parameters
     if "job" in takes:
-        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
-        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
-        parser.add_argument(
-            "--ckpt_path", type=str | None, help="A checkpoint or extension, in place of the job's own."
-        )
-        add_output_argument(parser)
-        for name in (*TRAINING_ONLY, *(() if "limits" in takes else ["limits"])):
-            parser.add_argument(f"--{name}", type=dict | int | bool | None, help=SUPPRESS)
+        _add_job_arguments(parser, ignored=[name for name in OTHER_COMMANDS_SECTIONS if name not in takes])
     config = parser.parse_args(args)
     output = output_folder(config, config.config) if "job" in takes else Path()
     built = parser.instantiate_classes(config)
     built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"))
     return tool(**{name: built.get(name) for name in takes}) or 0
+
+
+def _add_job_arguments(parser: LightningArgumentParser, ignored: list[str]) -> None:
+    parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
+    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+    parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint or extension, in place of the job's own.")
+    add_output_argument(parser)
+    for name in ignored:
+        parser.add_argument(f"--{name}", type=dict | int | bool | None, help=SUPPRESS)

@@ -31,7 +31,8 @@ def thresholds(
 
 def _unseen(job: Job, split: str, module: AddClasses) -> Any:
     """The split's loader, without the rows that a model was trained on."""
-    data, loader = job.datamodule, job.loader(split, module)
+    data = job.datamodule
+    loader = job.loader(split, module)
     if not isinstance(data, FileData):
         return loader
     if split == "val" and not data.val_is_given:
@@ -40,7 +41,8 @@ def _unseen(job: Job, split: str, module: AddClasses) -> Any:
             "all of train. Give the data val=."
         )
     examples = data.without_rows_of(["train"], data.examples(split))
-    if repeats := len(data.examples(split)) - len(examples):
+    repeats = len(data.examples(split)) - len(examples)
+    if repeats:
         print(f"{repeats:,} rows of {split} are also in train, so they do not count.")
     if not examples:
         raise ExtendError(f"No row of {split} is left to choose thresholds on. Give rows that are not in train.")

@@ -26,9 +26,8 @@ def timm_model(name: str, state_dict: str | None = None, num_classes: int | None
     import timm
 
     _check_width(state_dict, num_classes)
-    source = "local-dir:" if Path(name).is_dir() else "hf-hub:" if "/" in name and ":" not in name else ""
     with _loading(name):
-        model = timm.create_model(source + name, pretrained=state_dict is None, num_classes=num_classes)
+        model = timm.create_model(_timm_name(name), pretrained=state_dict is None, num_classes=num_classes)
     return _with_weights(model, state_dict)
 
 
@@ -104,6 +103,15 @@ def _loading(name: str) -> Iterator[None]:
         raise ExtendError(f"Cannot load {name!r}. Check the name or path, and that it is whole.\n{error}") from None
 
 
+def _timm_name(name: str) -> str:
+    """With the prefix by which timm tells a folder or a repository from one of its own names."""
+    if Path(name).is_dir():
+        return f"local-dir:{name}"
+    if "/" in name and ":" not in name:
+        return f"hf-hub:{name}"
+    return name
+
+
 def _check_width(state_dict: str | None, num_classes: int | None) -> None:
     if num_classes is not None and state_dict is None:
         raise ExtendError("num_classes without state_dict would give an untrained classifier. Give both, or neither.")
@@ -112,6 +120,6 @@ def _check_width(state_dict: str | None, num_classes: int | None) -> None:
 def _with_weights(model: nn.Module, path: str | None) -> nn.Module:
     if path is not None:
         with _loading(path):
-            safe = path.endswith(".safetensors")
-            model.load_state_dict(load_file(path) if safe else torch.load(path, "cpu", weights_only=True))
+            state = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+            model.load_state_dict(state)
     return model.eval()

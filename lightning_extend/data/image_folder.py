@@ -41,14 +41,16 @@ class ImageFolder(FileData):
             transform: Your own preprocessing, from an RGB Pillow image to a tensor.
         """
         super().__init__(*args, **kwargs)
-        self.content_column, self.transform = path_column, transform
-        if image_size or mean or std:
-            if transform or not (image_size and mean and std and len(mean) == len(std) in (1, 3) and min(std) > 0):
-                raise ExtendError(
-                    "Give image_size, mean and std together, with 1 or 3 channels and no transform. "
-                    "For plain values from 0 to 1, use mean=[0, 0, 0] and std=[1, 1, 1]."
-                )
-            self.transform = partial(plain_transform, size=image_size, mean=mean, std=std)
+        self.content_column = path_column
+        self.transform = transform
+        if image_size is None and mean is None and std is None:
+            return
+        if transform or not (image_size and mean and std and _are_channel_statistics(mean, std)):
+            raise ExtendError(
+                "Give image_size, mean and std together, with 1 or 3 channels and no transform. "
+                "For plain values from 0 to 1, use mean=[0, 0, 0] and std=[1, 1, 1]."
+            )
+        self.transform = partial(plain_transform, size=image_size, mean=mean, std=std)
 
     def encoder(self, model: nn.Module) -> Encoder:
         return partial(_pixels, self.transform or own_transform(model))
@@ -59,23 +61,37 @@ class ImageFolder(FileData):
             return [row._replace(root=path.parent, content=row.content.replace("\\", "/")) for row in rows]
         if not path.is_dir():
             raise ExtendError(f"{str(path)!r} is no folder or table. Give a folder of images, unpacked, or a CSV file.")
-        files = [(file, file.relative_to(path)) for file in images.image_files(path)]
+        files = list(images.image_files(path))
         if not files:
             raise ExtendError(f"{str(path)!r} holds no images. Fill it, or leave it out.")
-        if labelled and (loose := [inner.name for _, inner in files if len(inner.parts) == 1]):
+        loose = [file.name for file in files if file.parent == path]
+        if labelled and loose:
             raise ExtendError(
                 f"{listing(loose, 3)} in {str(path)!r} are in no class's subfolder. "
                 "Give the folder above the class folders, or move them into one."
             )
-        # Folders named 0, 1, 2 are that data set's own numbers, and would pass for ids of the base.
-        return [
-            Row(file.as_posix(), repr(str(path / inner.parts[0])), inner.as_posix(), inner.parts[:1], path, False)
-            for file, inner in files
-        ]
+        return [_folder_row(path, file) for file in files]
 
     def check(self, rows: Sequence[Row]) -> None:
         with images.large_images(), ThreadPoolExecutor() as pool:
             refuse([problem for problem in pool.map(images.problem, map(_path, rows)) if problem])
+
+
+def _are_channel_statistics(mean: list[float], std: list[float]) -> bool:
+    return len(mean) in (1, 3) and len(std) == len(mean) and min(std) > 0
+
+
+def _folder_row(root: Path, file: Path) -> Row:
+    inner = file.relative_to(root)
+    class_folder = inner.parts[0]
+    return Row(
+        id=file.as_posix(),
+        where=repr(str(root / class_folder)),
+        content=inner.as_posix(),
+        labels=(class_folder,),
+        root=root,
+        takes_ids=False,  # Folders named 0, 1, 2 are that data set's own numbers, and would pass for ids of the base.
+    )
 
 
 def _path(row: Row) -> Path:

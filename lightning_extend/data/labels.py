@@ -28,8 +28,9 @@ class Classes:
     def __init__(self, names: Sequence[str], numbered: int, label_map: Mapping[str, str | int | None]) -> None:
         self.names = list(names)
         # Where a name is itself a number, an id could be taken for it.
-        self.numbered = 0 if any(name.isdecimal() and int(name) != i for i, name in enumerate(names)) else numbered
-        self.label_map = {plain(str(label)): meant for label, meant in label_map.items()}
+        ids_are_ambiguous = any(name.isdecimal() and int(name) != index for index, name in enumerate(names))
+        self.numbered = 0 if ids_are_ambiguous else numbered
+        self.label_map = _by_plain_label(label_map)
         self.exact: dict[str, list[int]] = defaultdict(list)
         self.loose: dict[str, list[int]] = defaultdict(list)
         self.synonyms: dict[str, list[int]] = defaultdict(list)
@@ -112,6 +113,18 @@ class LabelReader:
             return values
         by_id = {self._find(column, False): value for column, value in zip(self.columns, values, strict=True)}
         return [by_id.get(index, math.nan) for index in range(self.outputs)]
+
+
+def _by_plain_label(label_map: Mapping[str, str | int | None]) -> dict[str, str | int | None]:
+    found: dict[str, str | int | None] = {}
+    for label, meant in label_map.items():
+        key = plain(str(label))
+        if found.setdefault(key, meant) != meant:
+            raise ExtendError(
+                f"label_map reads {label!r} as both {found[key]!r} and {meant!r}, since letter case and spacing do not "
+                "count. Keep one of them, or give those rows labels that differ by more."
+            )
+    return found
 
 
 @cache

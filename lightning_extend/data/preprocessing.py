@@ -16,7 +16,10 @@ Transform = Callable[[Image.Image], Tensor]
 
 def find_attribute(model: nn.Module, name: str) -> Any:
     """The attribute of the outermost module that has it, as a base may sit inside wrappers and earlier additions."""
-    return next((value for module in model.modules() if (value := getattr(module, name, None))), None)
+    for module in model.modules():
+        if value := getattr(module, name, None):
+            return value
+    return None
 
 
 def load_processor(source: str) -> Any:

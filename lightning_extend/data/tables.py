@@ -57,15 +57,15 @@ class TableReader:
     def _rows(
         self, path: Path, file: IO[str], columns: Sequence[str], optional: Sequence[str]
     ) -> Iterator[tuple[int, list[str]]]:
-        above, separator, header = _find_header(path, file, columns)
+        header_line, separator, header = _find_header(path, file, columns)
         wanted = [plain(name) for name in (*columns, *optional)]
         if repeated := [name for name in wanted if header.count(name) > 1]:
-            raise ExtendError(f"{place(path, above)}: two columns are named {listing(repeated)}. Rename one.")
+            raise ExtendError(f"{place(path, header_line)}: two columns are named {listing(repeated)}. Rename one.")
         positions = [header.index(name) if name in header else None for name in wanted]
         width = max(position for position, name in enumerate(header) if name) + 1
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = csv.reader(file, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-        line = above + 1
+        line = header_line + 1
         try:
             for row in reader:
                 cells = [cell.strip() for cell in row] + [""] * (width - len(row))
@@ -74,12 +74,11 @@ class TableReader:
                         f"{place(path, line)}: the row has more cells than the header's {width}. "
                         f"Put text that holds {separator!r} in double quotes, or name the extra column."
                     )
-                picked = ["" if position is None else cells[position] for position in positions]
-                # Joined files repeat their header.
-                again = width > 1 and all(plain(a[:200]) == b for a, b in zip(cells, header, strict=False))
-                if any(cells) and not again:
-                    yield line, picked
-                line = above + reader.line_num + 1
+                # Joined files repeat their header. In a table of one column, such a row may be a text.
+                is_header = width > 1 and _repeats(header, cells)
+                if any(cells) and not is_header:
+                    yield line, ["" if position is None else cells[position] for position in positions]
+                line = header_line + reader.line_num + 1
         except csv.Error as error:
             raise ExtendError(
                 f"{place(path, line)}: cannot read the row ({error}). Close its quote and double any quote inside it, "
@@ -87,8 +86,15 @@ class TableReader:
             ) from None
 
 
+def _repeats(header: Sequence[str], cells: Sequence[str]) -> bool:
+    # Only a cell's start is compared, as it may hold a long text.
+    return all(plain(cell[:200]) == name for cell, name in zip(cells, header, strict=False))
+
+
 def _find_header(path: Path, file: IO[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    wanted, seen = {plain(name) for name in columns}, []
+    """The header's line number, its separator and its names. The file is left at the line after it."""
+    wanted = {plain(name) for name in columns}
+    seen = []
     lines = iter(lambda: file.readline(MAX_CELL_CHARACTERS - 1), "")
     for number, line in enumerate(islice(lines, HEADER_LINES), 1):
         for separator in SEPARATORS:

@@ -7,9 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import ExtendError
+from ..logs import Fallbacks
 from .files import Encoder, Example, FileData
 from .preprocessing import find_attribute, load_processor
 from .rows import Row
+
+MAX_TOKENS = 2**20
 
 
 class TextTable(FileData):
@@ -30,7 +33,12 @@ class TextTable(FileData):
             max_length: Tokens kept of each text; by default as many as the base takes.
         """
         super().__init__(*args, **kwargs)
-        self.content_column, self.tokenizer, self.max_length = text_column, tokenizer, max_length
+        if max_length is not None and max_length < 1:
+            raise ExtendError(f"max_length={max_length} would keep no token. Give 1 or more, or leave it out.")
+        self.content_column = text_column
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self._fallbacks = Fallbacks()
 
     def encoder(self, model: nn.Module) -> Encoder:
         return partial(_tokenized, self.tokenizer_for(model))
@@ -42,14 +50,22 @@ class TextTable(FileData):
         tokenizer = load_processor(source)
         if getattr(tokenizer, "pad_token", None) is None:
             raise ExtendError(f"{source!r} has no tokenizer with a pad_token. Save one, and set tokenizer= to it.")
-        positions = getattr(find_attribute(model, "config"), "max_position_embeddings", None)
-        lengths = (self.max_length, positions, tokenizer.model_max_length, 2**20)
-        tokenizer.model_max_length = min(length for length in lengths if length and length > 0)
+        longest = _longest_text(model, tokenizer)
+        if self.max_length is not None and self.max_length > longest:
+            self._fallbacks.give_up(f"max_length={self.max_length}", f"the model takes at most {longest} tokens")
+        tokenizer.model_max_length = min(self.max_length or longest, longest)
         return tokenizer
 
     def ordered(self, examples: list[Example]) -> list[Example]:
         # Texts of like length share a batch, so little of a pass goes on padding.
         return sorted(examples, key=lambda example: len(example[0].content))
+
+
+def _longest_text(model: nn.Module, tokenizer: Any) -> int:
+    """In tokens. A model or tokenizer that has no limit records None, -1 or a huge number."""
+    positions = getattr(find_attribute(model, "config"), "max_position_embeddings", None)
+    limits = (positions, tokenizer.model_max_length, MAX_TOKENS)
+    return min(limit for limit in limits if limit is not None and limit > 0)
 
 
 def _tokenized(tokenizer: Any, rows: Sequence[Row]) -> dict[str, Tensor]:

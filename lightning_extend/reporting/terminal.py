@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 from tqdm import tqdm
 
-from .result import Result, printable
+from .result import Result, Table, printable
 
 T = TypeVar("T")
 
@@ -38,28 +38,38 @@ def as_text(result: Result) -> str:
 def progress(iterable: Iterable[T], description: str) -> Iterator[T]:
     """The items, with a bar in rank zero's terminal once the pass has taken two seconds."""
     total = operator.length_hint(iterable) or None
-    disable = True if rank_zero_only.rank else None  # type: ignore[attr-defined]  # None: only in a terminal
+    is_rank_zero = rank_zero_only.rank == 0  # type: ignore[attr-defined]
+    disable = None if is_rank_zero else True  # With None, tqdm draws only in a terminal.
     yield from tqdm(iterable, printable(description), total, leave=False, delay=2, disable=disable)
 
 
 def _layout(result: Result) -> Group:
     # Every string goes in as Text, which rich does not read as markup.
-    source = result.table()
-    head = [Text(printable(result.title), "bold"), Text(printable(result.verdict()), _STYLES[result.status()])]
-    rows = source.first(source.brief).texts()
-    if not rows:
-        return Group(*head)
+    whole = result.table()
+    brief = whole.first(whole.brief)
+    parts: list[RenderableType] = [
+        Text(printable(result.title), "bold"),
+        Text(printable(result.verdict()), _STYLES[result.status()]),
+    ]
+    if brief.rows:
+        parts.append(_rich_table(brief))
+        if hidden := len(whole.rows) - len(brief.rows):
+            parts.append(Text(f"… and {hidden:,} more rows", "dim"))
+    return Group(*parts)
+
+
+def _rich_table(source: Table) -> RichTable:
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    rows = source.texts()
+    numeric = source.numeric()
     shown = [index for index, column in enumerate(source.columns) if column not in source.detail]
-    numeric = source.first(source.brief).numeric()
     for index in shown:
         header = printable(source.columns[index])
-        if numeric[index]:  # as narrow as its header can wrap, so that the names get the room
+        if numeric[index]:  # It is as narrow as its header can wrap, so that the names get the room.
             width = max(map(len, [*header.split(), *(row[index] for row in rows)]))
             table.add_column(Text(header), justify="right", width=min(width, 16), overflow="fold")
         else:
             table.add_column(Text(header), overflow="fold")
     for row in rows:
         table.add_row(*(Text(row[index]) for index in shown))
-    hidden = len(source.rows) - source.brief
-    return Group(*head, table, *([Text(f"… and {hidden:,} more rows", "dim")] if hidden > 0 else []))
+    return table

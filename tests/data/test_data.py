@@ -54,6 +54,25 @@ def test_texts_are_tokenized_as_the_base_does_and_cut_to_its_length(bert):
     assert batch["input_ids"][0, :5].tolist() == [2, 6, 7, 3, 0]
 
 
+@pytest.mark.parametrize(("max_length", "kept", "messages"), [(20, 20, 0), (900, 512, 1)])
+def test_a_length_that_the_model_cannot_take_is_reported_once(bert, caplog, max_length, kept, messages):
+    data = TextTable(predict=files.write_table("a.csv", [("w3 " * 600,)], ["text"]), max_length=max_length)
+    data.attach(bert)
+    data.attach(bert)
+    assert next(iter(data.predict_dataloader()))["input_ids"].shape == (1, kept)
+    assert caplog.text.count("at most 512 tokens") == messages
+
+
+def test_options_that_would_be_ignored_are_refused(bert):
+    with pytest.raises(lx.ExtendError, match="max_length=0"):
+        TextTable(max_length=0)
+    with pytest.raises(lx.ExtendError, match="Give image_size, mean and std together"):
+        ImageFolder(image_size=0)
+    data = TextTable(files.write_table("a.csv", [("w1", "a")]), label_map={"a": "positive", "A": "negative"})
+    with pytest.raises(lx.ExtendError, match="reads 'A' as both 'positive' and 'negative'"):
+        labels(data, bert)
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
