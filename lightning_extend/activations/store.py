@@ -5,9 +5,11 @@ They are written by ``write``, not through the map, because a full disk then rai
 """
 
 import io
+import math
 import mmap
 import shutil
 import tempfile
+import weakref
 from typing import IO
 
 import torch
@@ -15,105 +17,224 @@ from torch import Tensor
 
 from ..errors import ExtendError
 from ..graph.digest import raw_bytes
+from ..logs import Fallbacks
 
 GIB = 2**30
 MEMORY = 4.0  # GiB, the default budget
-SEGMENT = GIB // 4
+SEGMENT = GIB // 4  # Kept tensors share files of this many bytes, as a process may have only so many maps.
+ALIGNMENT = 64  # bytes
+DISK_SHARE = 1 / 2  # Of the disk that is free.
+GPU_SHARE = 1 / 4  # Of the GPU's free memory. A hit there costs no transfer, but training needs most of it.
+CONVERTED_AT_ONCE = 2**22  # numbers
 
 
-def _view(buffer: mmap.mmap | memoryview, like: Tensor, shape: tuple[int, ...], offset: int = 0) -> Tensor:
-    count = torch.Size(shape).numel()
-    return torch.frombuffer(buffer, dtype=like.dtype, count=count, offset=offset).view(shape)
+class Room:
+    """A number of free bytes. What an object takes of them comes back when nothing refers to that object any more."""
+
+    def __init__(self, free: float) -> None:
+        self.free = free
+        self._taken: dict[int, int] = {}
+
+    def fits(self, size: int) -> bool:
+        return size <= self.free
+
+    def take(self, size: int, holder: object) -> None:
+        if id(holder) not in self._taken:
+            self._taken[id(holder)] = 0
+            weakref.finalize(holder, self._give_back, id(holder)).atexit = False
+        self._taken[id(holder)] += size
+        self.free -= size
+
+    def _give_back(self, key: int) -> None:
+        self.free += self._taken.pop(key)
 
 
 class Store:
-    """Keeps tensors while there is room. It takes at most half of the disk that is free."""
+    """One budget for all its tensors and columns.
+
+    Args:
+        memory: The budget in GiB. A tensor on a GPU counts against it too.
+
+    Attributes:
+        spills: Whether ``keep`` may use the disk. Set it to False for a stream that may never come round again.
+    """
 
     def __init__(self, memory: float = MEMORY) -> None:
-        self.memory = memory * GIB
-        self.disk = shutil.disk_usage(tempfile.gettempdir()).free / 2
-        self.spills = True  # False for a stream that may never come round again
-        self._file: IO[bytes] | None = None
-        self._map: mmap.mmap
-        self._end = 0
-        self._video: float | None = None
+        self.memory = Room(memory * GIB)
+        self.disk = Room(shutil.disk_usage(tempfile.gettempdir()).free * DISK_SHARE)
+        self.spills = True
+        self._gpu: Room | None = None
+        self._segment: _Segment | None = None
+        self._disk_failed = False
+        self._fallbacks = Fallbacks()
 
     def column(self) -> "Column":
-        return Column(self.memory / GIB)
+        return Column(self)
 
-    def keep(self, tensor: Tensor) -> Tensor | None:
-        """A copy of the tensor, or None if there is no room."""
-        size = tensor.nbytes
-        if size <= self.memory or size == 0:
-            self.memory -= size
-            if tensor.is_cuda:  # on the card a hit costs no transfer, but training needs most of it
-                self._video = (
-                    torch.cuda.mem_get_info(tensor.device)[0] / 4 if self._video is None else self._video
-                ) - size
-            return tensor.to(tensor.device if (self._video or 0) >= 0 else "cpu", copy=True)
-        if size > self.disk or not self.spills:
+    def keep(self, tensor: Tensor, overhead: int = 0) -> Tensor | None:
+        """A copy of the tensor, or None if there is no room. ``overhead`` is the memory that its index takes."""
+        kept: Tensor | None
+        if self.memory.fits(tensor.nbytes) or not tensor.nbytes:
+            kept = self._copy(tensor.detach())
+            self.memory.take(tensor.nbytes, kept)
+        else:
+            kept = self._spill(tensor)
+        if kept is not None:
+            self.memory.take(overhead, kept)
+        return kept
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda:
+            return tensor.clone()
+        if self._gpu is None:
+            gpu_bytes_free, _ = torch.cuda.mem_get_info(tensor.device)
+            self._gpu = Room(gpu_bytes_free * GPU_SHARE)
+        if not self._gpu.fits(tensor.nbytes):
+            return tensor.cpu()
+        kept = tensor.clone()
+        self._gpu.take(tensor.nbytes, kept)
+        return kept
+
+    def _spill(self, tensor: Tensor) -> Tensor | None:
+        if not self.spills or self._disk_failed:
+            return None
+        if not self.disk.fits(tensor.nbytes):
+            self._report_no_room("has given half of its free space")
             return None
         try:
-            return self._write(tensor)
-        except OSError:
-            self.disk = 0
+            if self._segment is None or not self._segment.fits(tensor):
+                self._segment = _Segment(max(SEGMENT, tensor.nbytes))
+            kept = self._segment.write(tensor)
+        except OSError as error:
+            self._disk_failed = True
+            self._report_no_room(f"cannot take them ({error})")
             return None
+        self.disk.take(tensor.nbytes, self._segment.map)
+        return kept
 
-    def _write(self, tensor: Tensor) -> Tensor:
-        if self._file is None or self._end + tensor.nbytes > len(self._map):
-            self.close()
-            self._file, self._end = tempfile.TemporaryFile(buffering=0), 0  # noqa: SIM115
-            self._file.truncate(max(SEGMENT, tensor.nbytes))
-            self._map = mmap.mmap(self._file.fileno(), 0)
+    def _report_no_room(self, cause: str) -> None:
+        reason = f"the memory budget is used and {tempfile.gettempdir()} {cause}. Raise memory=, or set TMPDIR"
+        self._fallbacks.give_up("caching more activations", reason)
+
+
+class _Segment:
+    """A file of fixed size that tensors are written to. It lasts as long as any of them."""
+
+    def __init__(self, size: int) -> None:
+        self._file = _temporary_file(self)
+        self._file.truncate(size)
+        self._end = 0
+        self.map = mmap.mmap(self._file.fileno(), 0)
+
+    def fits(self, tensor: Tensor) -> bool:
+        return self._end + tensor.nbytes <= len(self.map)
+
+    def write(self, tensor: Tensor) -> Tensor:
         start = self._file.seek(self._end)
-        if self._file.write(raw_bytes(tensor).data) != tensor.nbytes:
-            raise OSError("short write")
-        self._end += -(-tensor.nbytes // 64) * 64
-        self.disk -= tensor.nbytes
-        return _view(self._map, tensor, tuple(tensor.shape), start)
-
-    def close(self) -> None:
-        """Tensors already kept stay valid."""
-        if self._file is not None:
-            self._file.close()
-        self._file = None
-
-    __del__ = close
+        _write(self._file, tensor)
+        self._end += math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT
+        return _view(self.map, tensor.dtype, tensor.shape, start)
 
 
 class Column:
-    """Rows appended batch by batch, and read as one CPU tensor that a solver can stream."""
+    """Rows appended batch by batch, and read as one CPU tensor that a solver can stream.
 
-    def __init__(self, memory: float = MEMORY) -> None:
-        self.memory, self.rows = memory * GIB, 0
+    It moves to a file when its store's memory is used. Its dtype is one that holds every appended value exactly.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.rows = 0
+        self._store = store
         self._file: IO[bytes] = io.BytesIO()
-        self._like = torch.empty(0)
+        self._dtype = torch.get_default_dtype()
+        self._row_shape: tuple[int, ...] = ()
 
     def append(self, rows: Tensor) -> None:
-        self._like = torch.empty((0, *rows.shape[1:]), dtype=rows.dtype)
-        self.rows += len(rows)
+        if not self.rows:
+            self._dtype = rows.dtype
+            self._row_shape = tuple(rows.shape[1:])
+        if not len(rows):
+            return
+        if rows.shape[1:] != self._row_shape:
+            raise ExtendError(
+                f"A batch has rows of shape {tuple(rows.shape[1:])}, and earlier ones had {self._row_shape}. "
+                "Give every example features and a target of one shape."
+            )
         try:
-            if isinstance(self._file, io.BytesIO) and self._file.tell() + rows.nbytes > self.memory:
-                held, self._file = self._file, tempfile.TemporaryFile()  # noqa: SIM115
-                self._file.write(held.getbuffer())
-            self._file.write(raw_bytes(rows).data)
-            self._file.flush()
+            if rows.dtype != self._dtype:
+                rows = rows.cpu()  # Not every device has float64.
+                self._convert(self._dtype_for(rows))
+            self._add(rows.to(self._dtype))
         except OSError as error:
             raise ExtendError(
                 f"The features outgrew the memory budget, and {tempfile.gettempdir()} cannot take them ({error}). "
                 "Free some space, point TMPDIR at a larger disk, or raise memory=."
             ) from error
+        self.rows += len(rows)
 
     def reserve(self, rows: int) -> None:
         """Appends rows of zeros, to be filled in later."""
-        self.append(self._like.new_zeros(rows, *self._like.shape[1:]))
+        self.append(torch.zeros(rows, *self._row_shape, dtype=self._dtype, device="cpu"))
 
     def tensor(self) -> Tensor:
         """All the rows. Nothing can be appended afterwards."""
-        shape = (self.rows, *self._like.shape[1:])
-        if not self._file.tell():
-            return self._like.new_empty(shape)
+        shape = (self.rows, *self._row_shape)
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=self._dtype, device="cpu")
         if isinstance(self._file, io.BytesIO):
-            return _view(self._file.getbuffer(), self._like, shape)
-        with self._file:
-            return _view(mmap.mmap(self._file.fileno(), 0), self._like, shape)
+            return _view(self._file.getbuffer(), self._dtype, shape)
+        return _view(mmap.mmap(self._file.fileno(), 0), self._dtype, shape)
+
+    def _add(self, values: Tensor) -> None:
+        if isinstance(self._file, io.BytesIO) and values.nbytes and not self._store.memory.fits(values.nbytes):
+            held = self._file
+            self._file = _temporary_file(self)
+            if held.tell():
+                self._add(torch.frombuffer(held.getbuffer(), dtype=torch.uint8))
+        _write(self._file, values)
+        room = self._store.memory if isinstance(self._file, io.BytesIO) else self._store.disk
+        room.take(values.nbytes, self._file)
+
+    def _dtype_for(self, rows: Tensor) -> torch.dtype:
+        """Torch promotes an integer and a float to the float's dtype, which may be too narrow for the integer."""
+        for dtype in (torch.promote_types(self._dtype, rows.dtype), torch.float64):
+            held = () if dtype == self._dtype else self._pieces()
+            if all(_is_exact_in(dtype, values) for values in (rows, *held)):
+                return dtype
+        raise ExtendError(
+            f"A batch holds {rows.dtype} where earlier ones held {self._dtype}, and no dtype has the values of both. "
+            "Give every batch one dtype."
+        )
+
+    def _convert(self, dtype: torch.dtype) -> None:
+        if dtype != self._dtype:
+            pieces = self._pieces()
+            self._file = io.BytesIO()
+            self._dtype = dtype
+            for values in pieces:
+                self._add(values.to(dtype))
+
+    def _pieces(self) -> tuple[Tensor, ...]:
+        return self.tensor().flatten().split(CONVERTED_AT_ONCE)
+
+
+def _is_exact_in(dtype: torch.dtype, values: Tensor) -> bool:
+    return values.is_floating_point() or torch.equal(values.to(dtype).to(values.dtype), values)
+
+
+def _temporary_file(owner: object) -> IO[bytes]:
+    """It is closed when its owner is gone. A map of it stays valid."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
+
+
+def _write(file: IO[bytes], tensor: Tensor) -> None:
+    """One call may write only a part. On a full disk the next one raises."""
+    rest = raw_bytes(tensor).data
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def _view(buffer: mmap.mmap | memoryview, dtype: torch.dtype, shape: tuple[int, ...], offset: int = 0) -> Tensor:
+    return torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
