@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..batches import Inputs
 from ..graph.digest import digest
-from ..graph.modes import full_precision, restored
+from ..graph.modes import full_precision
+from ..graph.state import restoring
 from ..logs import give_up
 from .padding import along_tokens, padded_trial
 
@@ -125,7 +126,8 @@ def _tried(candidate: RowPlan, model: nn.Module, batch: Inputs, work: Work) -> R
     # Without a known padding either row may be the one that the other stretches.
     rows = [0] if candidate.along else [0, 1]
     failure = None
-    with restored(model) as changed, exact:
+    layers = list(model.modules())
+    with restoring(model), exact:
         tolerance = _tolerance(model, batch.tensors[0])
         try:
             together = work(trial.map(torch.clone))
@@ -134,8 +136,8 @@ def _tried(candidate: RowPlan, model: nn.Module, batch: Inputs, work: Work) -> R
             if is_out_of_memory(error):
                 raise
             failure = f"the model raised {described(error)} on trial rows"
-    if changed:
-        failure = "the model replaced some of its own layers on trial rows"
+        if list(model.modules()) != layers:  # BigBird does so on a short text.
+            failure = "the model replaced some of its own layers on trial rows"
     if failure is not None:
         raise _UnsafeError(failure)
 

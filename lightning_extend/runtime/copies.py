@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..errors import ExtendError
+from ..torch_internals import forget_workers
 from .internals import combining_mode, datamodule_of
 
 
@@ -22,8 +23,9 @@ def variant(loader: DataLoader[Any], **changes: Any) -> Any:
     """The loader with other rows, and its own workers and random numbers. A subclass's ``__iter__`` still applies."""
     # A stateful loader's own iterator would need its own samplers.
     other = object.__new__(DataLoader if hasattr(loader, "state_dict") else type(loader))
-    fresh = {"generator": torch.Generator().manual_seed(0), "persistent_workers": False, "_iterator": None}
-    vars(other).update(vars(loader) | fresh | {"in_order": True} | changes)
+    fresh = {"generator": torch.Generator().manual_seed(0), "persistent_workers": False, "in_order": True}
+    vars(other).update(vars(loader) | fresh | changes)
+    forget_workers(other)
     return other
 
 

@@ -29,9 +29,12 @@ def publish(result: Result, trainer: Trainer, pl_module: LightningModule) -> Non
     if not trainer.is_global_zero:
         return
     step = logged_step(trainer)
-    with isolate_rng():  # a logger may draw random file names
+    with isolate_rng():  # A logger may draw random file names.
         for logger in trainer.loggers:
-            if row := scalars | (_media(result) if is_a(logger, "WandbLogger") else {}):
+            row: dict[str, Any] = dict(scalars)
+            if is_a(logger, "WandbLogger"):
+                row |= _media(result)
+            if row:
                 logger.log_metrics(row | {"epoch": trainer.current_epoch}, step)
 
 

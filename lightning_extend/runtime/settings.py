@@ -4,7 +4,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from ..errors import ExtendError, OutputMovedError
-from ..runtime.internals import is_a
+from .internals import callbacks_of, is_a
 
 CASTS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
@@ -27,7 +27,9 @@ def refuse_settings(trainer: Trainer, registered: bool, dtype: torch.dtype = tor
             f"Trainer(precision={trainer.precision!r}) casts the frozen weights, which moves the old outputs. "
             "Use precision='bf16-mixed', '16-mixed' or '32-true'."
         )
-    for callback in trainer.callbacks if registered and trainer.state.fn == "fit" else ():  # type: ignore[attr-defined]
+    if not registered or trainer.state.fn != "fit":
+        return
+    for callback in callbacks_of(trainer):
         if is_a(callback, "StochasticWeightAveraging", "EMAWeightAveraging"):
             raise OutputMovedError(
                 f"{type(callback).__name__} rewrites frozen weights or statistics, which moves the old outputs. "
