@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ..batches import Inputs
 from ..torch_internals import own_buffers, own_parameters
-from .modes import deep_copy, evaluating
+from .copying import deep_copy
+from .modes import evaluating
 from .survey import Survey
 from .taps import INPUT, Taps, tapped
 
@@ -26,8 +27,9 @@ class Cut(TypedDict):
 
 def twin(model: nn.Module) -> nn.Module:
     """The same structure on the same weights, so that layers can be swapped or hooked in one and not the other."""
-    shared = {id(held): held for module in model.modules() for held in (own_parameters(module), own_buffers(module))}
-    copy = deep_copy(model, shared)
+    # The tables are shared too, since a move to another device puts new tensors into them.
+    tables = [table for module in model.modules() for table in (own_parameters(module), own_buffers(module))]
+    copy = deep_copy(model, {id(shared): shared for shared in (*tables, *model.parameters(), *model.buffers())})
     for layer in copy.modules():
         if isinstance(layer, nn.TransformerEncoder):  # only its own fused layers can take nested tensors
             layer.use_nested_tensor = False

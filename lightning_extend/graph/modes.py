@@ -1,17 +1,15 @@
 """Copies of a model, and its mode and device."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
-from types import CellType, FunctionType
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import ExtendError
-from ..torch_internals import forward_hooks, own_children, with_tables, without_compile_wrapper
+from ..torch_internals import own_children, with_tables, without_compile_wrapper
+from .copying import deep_copy
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -38,24 +36,6 @@ def private_copy(model: nn.Module) -> nn.Module:
         clone = deep_copy(model, memo)
     clone.zero_grad()
     return clone.eval()
-
-
-def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    clone = copy.deepcopy(model, memo)
-    for module in clone.modules():
-        for hooks in forward_hooks(module):
-            hooks.update({key: _rebound(hook, memo) for key, hook in hooks.items()})
-    return clone
-
-
-def _rebound(hook: Any, memo: dict[int, object]) -> Any:
-    """``deepcopy`` shares functions, so a hook's closure would go on writing to the original model."""
-    cells = hook.__closure__ or () if isinstance(hook, FunctionType) else ()
-    held = [cell.cell_contents for cell in cells]
-    if not any(isinstance(value, nn.Module) and id(value) in memo for value in held):
-        return hook
-    closure = tuple(CellType(memo[id(x)]) if id(x) in memo else cell for x, cell in zip(held, cells, strict=True))
-    return FunctionType(hook.__code__, hook.__globals__, hook.__name__, hook.__defaults__, closure)
 
 
 def follow_device(model: nn.Module) -> None:

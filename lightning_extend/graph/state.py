@@ -2,11 +2,13 @@
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ..torch_internals import is_compiled
 
 
 @contextmanager
@@ -42,6 +44,12 @@ def _collect(value: Any, containers: dict[int, Any]) -> None:
         containers[id(value)] = value
         for item in value.values() if isinstance(value, dict) else value:
             _collect(item, containers)
+
+
+def uncompiled(model: nn.Module) -> AbstractContextManager[object]:
+    """Meanwhile compiled layers run as they were written, so that an extra pass compiles nothing."""
+    has_compiled_layer = any(map(is_compiled, model.modules()))
+    return torch.compiler.set_stance("force_eager") if has_compiled_layer else nullcontext()
 
 
 def hold(module: nn.Module) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..batches import Inputs, bind, tensors_in
 from ..errors import ExtendError, listing
 from ..torch_internals import own_children, tree_flatten, tree_unflatten
+from .copying import check_independent
 from .modes import device_of, evaluating, private_copy
 from .residual import Residual, Shape, plan_residual
 from .survey import CONTAINERS, Survey
@@ -45,7 +46,9 @@ def insert_layer(model: nn.Module, after: str | None, example: Any, block: nn.Mo
             starts at zero. By default a two-layer perceptron, or two convolutions on a feature map.
     """
     grown = private_copy(model)
-    insert(grown, after, bind(grown, example), block)
+    inputs = bind(grown, example).map(lambda x: x.to(device_of(grown)))
+    check_independent(grown, model, inputs)
+    insert(grown, after, inputs, block)
     return grown
 
 

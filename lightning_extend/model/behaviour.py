@@ -25,10 +25,9 @@ from torch.overrides import TorchFunctionMode
 from ..batches import Inputs, tensors_in
 from ..errors import ExtendError
 from ..graph.modes import device_of, evaluating
-from ..graph.state import restoring
+from ..graph.state import restoring, uncompiled
 from ..graph.taps import tapped
 from ..logs import give_up
-from ..torch_internals import is_compiled
 from .names import class_names_of, is_encoder
 from .witness import STYLES, Recipe, centred, make_inputs, uniform, write_recipe
 
@@ -252,8 +251,7 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         for kind in {"cpu", device.type}:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        if any(map(is_compiled, model.modules())):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled(model))
         yield
 
 
