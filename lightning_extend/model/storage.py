@@ -1,9 +1,15 @@
-"""The saved form: a JSON description and one safetensors file. Neither can hold code."""
+"""The saved form: a JSON description and one safetensors file. Neither can hold code.
+
+The weights are named after the save's checksum, so replacing the description is the one step that switches saves. Of
+saves that meet in a folder, the last to take that step survives. They use no lock, which a network folder may not offer
+and which would leave a file behind: each stages its description first, and thereby claims its weights.
+"""
 
 import json
 import os
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +23,7 @@ from ..errors import ExtendError
 
 FORMAT = 2  # The newest. It adds optional keys to format 1, so one reader serves both.
 DESCRIPTION = "extension.json"
+PAUSES = [0.001 * 2**attempt for attempt in range(9)]  # in seconds, between attempts; half a second in all
 
 
 def format_for(description: Mapping[str, Any]) -> int:
@@ -43,21 +50,32 @@ def decode(state: Tensor) -> dict[str, Any]:
 
 
 def write(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """The weights get a name of their own, so replacing the description is the one step that switches saves."""
     folder.mkdir(parents=True, exist_ok=True)
-    # Cloned, because safetensors refuses tied weights.
+    # The tensors are cloned, because safetensors refuses tied weights.
     weights = safetensors.torch.save({key: x.detach().cpu().contiguous().clone() for key, x in tensors.items()})
     checksum = _checksum(description, weights)
-    _replace(_weights_path(folder, checksum), weights)
     text = json.dumps(description | {"checksum": checksum}, indent=2, ensure_ascii=False)
-    _replace(folder / DESCRIPTION, text.encode() + b"\n")
-    for stale in set(folder.glob(_weights_path(folder, "[0-9a-f]" * 16).name)) - {_weights_path(folder, checksum)}:
-        stale.unlink()
+    with _staged(folder, checksum, text.encode() + b"\n") as new_description:
+        with _staged(folder, checksum, weights) as new_weights:
+            _patiently(new_weights.replace, _weights_path(folder, checksum))
+        _patiently(new_description.replace, folder / DESCRIPTION)
+    _remove_unwanted_weights(folder)
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not (folder / DESCRIPTION).is_file():
         raise ExtendError(f"There is no {DESCRIPTION} in {folder}. Give the folder that save() wrote, or a checkpoint.")
+    for pause in PAUSES:
+        try:
+            return _read_once(folder)
+        except ExtendError as error:
+            if not isinstance(error.__cause__, FileNotFoundError | PermissionError):
+                raise
+        time.sleep(pause)  # A save may have removed the weights since their description was read.
+    return _read_once(folder)
+
+
+def _read_once(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with reading(folder / DESCRIPTION):
         description = json.loads((folder / DESCRIPTION).read_bytes())
         check_format(description)
@@ -93,13 +111,50 @@ def _checksum(description: Mapping[str, Any], weights: bytes) -> str:
     return state.hexdigest()
 
 
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+@contextmanager
+def _staged(folder: Path, checksum: str, content: bytes) -> Iterator[Path]:
+    """A hidden file with the content on disk. While it is there, no save removes the weights with that checksum."""
+    path = folder / f".{checksum}.{uuid.uuid4().hex}.partial"
     try:
-        with partial.open("wb") as file:
+        with path.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        yield path
     finally:
-        partial.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+
+
+def _remove_unwanted_weights(folder: Path) -> None:
+    for path in list(folder.glob(_weights_path(folder, "[0-9a-f]" * 16).name)):
+        checksum = path.stem.removeprefix("weights-")
+        if _is_wanted(folder, checksum):
+            continue
+        # A save of these very weights may begin at any moment. So they are set aside, and the question is asked again.
+        aside = folder / f".{uuid.uuid4().hex}.removed"
+        try:
+            path.replace(aside)
+        except (FileNotFoundError, PermissionError):
+            continue  # Another save has removed them; or a load has them open on Windows, and the next save will.
+        try:
+            if _is_wanted(folder, checksum):
+                _patiently(aside.replace, path)
+        finally:
+            aside.unlink(missing_ok=True)
+
+
+def _is_wanted(folder: Path, checksum: str) -> bool:
+    """Whether a save in progress or the present one has these weights. A save goes from the first to the second."""
+    if any(folder.glob(f".{checksum}.*.partial")):
+        return True
+    return json.loads(_patiently((folder / DESCRIPTION).read_bytes))["checksum"] == checksum
+
+
+def _patiently(action: Callable[..., Any], *args: Any) -> Any:
+    """Windows refuses to replace a file that is being read, and to read one that is being replaced."""
+    for pause in PAUSES:
+        try:
+            return action(*args)
+        except PermissionError:
+            time.sleep(pause)
+    return action(*args)
