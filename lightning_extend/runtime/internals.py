@@ -1,6 +1,6 @@
 """Each private name of Lightning that this package needs, behind one function."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -39,6 +39,24 @@ def running_loaders(trainer: Trainer) -> tuple[dict[str, Any], bool]:
     names = given if isinstance(given, Mapping) and is_flat else range(len(loaders))
     in_turn = is_flat and (combined._mode == "sequential" or len(loaders) == 1)
     return dict(zip(map(str, names), loaders, strict=True)), in_turn
+
+
+def running_training_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders as the loop holds them, with Lightning's samplers. Empty before it has asked for them."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def before_first_draw(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Calls ``action`` once: when the training loop next has its loaders, and has not started to read them."""
+    loop = trainer.fit_loop
+
+    def act_and_restore_loaders() -> None:
+        del vars(loop)["_load_combined_loader_states"]
+        action()
+        loop._load_combined_loader_states()
+
+    vars(loop)["_load_combined_loader_states"] = act_and_restore_loaders
 
 
 def combining_mode(combined: CombinedLoader) -> Any:

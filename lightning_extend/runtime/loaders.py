@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from ..batches import tensors_in
 from ..graph.modes import evaluating
 from ..logs import Fallbacks
+from .collating import keeps_row_order, split_by_weight
 from .copies import is_indexed, length_of, stream_copy, variant
 from .epochs import first_epoch_served, is_limited, within_limit
 from .randomness import OwnRandomNumbers, reseed
@@ -143,6 +144,8 @@ class Pass:
         else:
             rows = rows[: within_limit(len(rows), limit)]
 
+        if self._weights is not None and not keeps_row_order(loader, rows, trainer, self._stage):
+            rows = split_by_weight(rows, self._weights)
         self._rows = rows
         self._items_are_batches = loader.batch_sampler is None and not samples_batches(loader)
         self.batches = loader_of(loader, rows)

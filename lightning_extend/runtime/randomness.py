@@ -7,32 +7,35 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
+from .internals import before_first_draw, running_training_loaders, wrapped_sampler
+from .ranks import gather
+
+RANDOM_STATES = "random_states"  # The key in a checkpoint, with an entry for each rank.
+WITH_GENERATOR = ("cuda", "mps")  # The kinds of device whose random numbers do not come from the host.
+
 
 class RandomState(NamedTuple):
     """The state of the global generators."""
 
     python: tuple[Any, ...]
     numpy: dict[str, Any]
-    cpu: torch.Tensor
-    device: torch.Tensor | None
+    on_host: torch.Tensor
+    on_device: torch.Tensor | None
 
     @classmethod
     def now(cls, device: torch.device) -> "RandomState":
         on_device = None
-        if device.type in ("cuda", "mps"):
+        if device.type in WITH_GENERATOR:
             on_device = torch.get_device_module(device).get_rng_state(device)
-        numpy: Any = np.random.get_state(legacy=False)
-        if numpy["bit_generator"] == "MT19937":
-            # NumPy sets its state number by number, which is many times quicker from a list.
-            numpy["state"]["key"] = numpy["state"]["key"].tolist()
+        numpy = _with_lists(np.random.get_state(legacy=False))
         return cls(random.getstate(), numpy, torch.get_rng_state(), on_device)
 
     def restore(self, device: torch.device) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        if self.device is not None:
-            torch.get_device_module(device).set_rng_state(self.device, device)
+        torch.set_rng_state(self.on_host.cpu())
+        if self.on_device is not None:
+            torch.get_device_module(device).set_rng_state(self.on_device.cpu(), device)
 
 
 class OwnRandomNumbers:
@@ -51,11 +54,20 @@ class OwnRandomNumbers:
         if self._own is not None:
             self._own.restore(self._device)
         elif self._seed is not None:
-            reseed(self._seed)
+            self._start_from(self._seed)
 
     def __exit__(self, *error: object) -> None:
         self._own = RandomState.now(self._device)
         self._outside.restore(self._device)
+
+    def _start_from(self, seed: int) -> None:
+        """``torch.manual_seed`` would also seed the devices whose state is not put back."""
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self._device.type in WITH_GENERATOR:
+            state = torch.Generator(self._device).manual_seed(seed).get_state()
+            torch.get_device_module(self._device).set_rng_state(state, self._device)
 
 
 def reseed(seed: int) -> None:
@@ -65,10 +77,62 @@ def reseed(seed: int) -> None:
 
 
 def save_random_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    if trainer.world_size == 1:
-        checkpoint["rng"] = torch.get_rng_state()
+    """So that a run resumed at an epoch's end repeats the unbroken one. Call it on every rank."""
+    device = trainer.strategy.root_device
+    own = {
+        "global": RandomState.now(device)._asdict(),
+        "device": device.type,
+        "loaders": [generator.get_state() for generator in _loader_generators(trainer)],
+    }
+    # Once the processes that ran the fit have ended, there is nobody to ask.
+    if trainer.world_size == 1 or torch.distributed.is_initialized():
+        checkpoint[RANDOM_STATES] = gather(own, trainer)
 
 
 def restore_random_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    if "rng" in checkpoint:
+    """A checkpoint from another number of processes restores nothing, as its run cannot be repeated anyway."""
+    if "rng" in checkpoint:  # Earlier releases kept torch's generator alone.
         torch.set_rng_state(checkpoint["rng"].cpu())
+    ranks = checkpoint.get(RANDOM_STATES, [])
+    if len(ranks) != trainer.world_size:
+        return
+    own = ranks[trainer.global_rank]
+    device = trainer.strategy.root_device
+    state = RandomState(**own["global"])
+    if own["device"] != device.type:
+        state = state._replace(on_device=None)
+    state.restore(device)
+
+    resumed_from = trainer.ckpt_path
+
+    def restore_loaders() -> None:
+        if trainer.ckpt_path != resumed_from:  # That fit failed before it read any data, and this is another.
+            return
+        generators = _loader_generators(trainer)
+        if len(generators) != len(own["loaders"]):
+            return  # The run goes on with another kind of loader.
+        for generator, saved in zip(generators, own["loaders"], strict=True):
+            generator.set_state(saved.cpu())
+
+    if own["loaders"]:
+        before_first_draw(trainer, restore_loaders)
+
+
+def _loader_generators(trainer: Trainer) -> list[torch.Generator]:
+    """Each ``generator=`` of the training loaders and their samplers."""
+    generators = []
+    for loader in running_training_loaders(trainer):
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
+        for owner in (loader, batch_sampler, *map(wrapped_sampler, samplers)):
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator):
+                generators.append(generator)
+    return generators
+
+
+def _with_lists(state: Any) -> Any:
+    """NumPy sets a state many times quicker from lists than from arrays, which ``weights_only`` would also refuse."""
+    if isinstance(state, dict):
+        return {name: _with_lists(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

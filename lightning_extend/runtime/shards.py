@@ -1,6 +1,6 @@
 """Whether the ranks of a distributed run hold the same rows, which a pass must then deal out among them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from .content import content_keys
 from .copies import is_indexed, length_of, stream_copy
 from .epochs import first_epoch_served
-from .internals import adds_distributed_sampler
-from .ranks import gather
+from .internals import adds_distributed_sampler, running_loaders
+from .ranks import Unpadded, gather
 from .sampling import Draws, draws_of, loader_of, shuffled
 from .stages import Stage
 
@@ -26,6 +26,30 @@ def ranks_have_own_rows(loader: Any, trainer: Trainer, stage: Stage = "train") -
     if is_indexed(loader):
         return data_sets_differ(loader, gather(draws_of(loader, trainer, stage), trainer), trainer, stage)
     return streams_differ(loader, None, trainer, stage)
+
+
+def counting_once(trainer: Trainer) -> Unpadded:
+    """For the validation or test loop that is starting. Call it on every rank.
+
+    A loader that gives every rank the same rows counts on the first rank only.
+    """
+    if trainer.world_size == 1:
+        return Unpadded()
+    loaders, _ = running_loaders(trainer)
+    copies = [loader for loader in loaders.values() if _is_read_whole_by_each_rank(loader, trainer)]
+    return Unpadded(counted_elsewhere=[] if trainer.is_global_zero else copies)
+
+
+def _is_read_whole_by_each_rank(loader: Any, trainer: Trainer) -> bool:
+    if has_distributed_sampler(loader, trainer) or isinstance(loader, Iterator):  # A look would use an iterator up.
+        return False
+    stage: Stage = "test" if trainer.testing else "val"
+    if is_indexed(loader):
+        ranks = gather(draws_of(loader, trainer, stage), trainer)
+        same_rows = all(set(draws.rows) == set(ranks[0].rows) for draws in ranks)
+        return same_rows and not data_sets_differ(loader, ranks, trainer, stage)
+    limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+    return not streams_differ(loader, limit if isinstance(limit, int) else None, trainer, stage)
 
 
 def has_distributed_sampler(loader: Any, trainer: Trainer) -> bool:

@@ -6,8 +6,11 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from lightning_extend.runtime.loaders import Pass, ranks_have_own_rows, train_loaders
+from lightning_extend.runtime.shards import counting_once
+from tests import tiny
 from tests.ddp import gather
-from tests.runtime.rows import ByEpoch, Rows, Stream, numbers, recorded, weights_by_row
+from tests.runtime.rows import ByEpoch, Noisy, Recorder, Rows, Stream, numbers, recorded, weights_by_row
+from tests.runtime.test_randomness import unbroken_and_resumed
 from tests.runtime.test_sources import Reloading
 
 DDP = {"strategy": "ddp", "devices": 2}
@@ -112,3 +115,28 @@ def case_ranks_agree_on_the_reloads(folder):
         **DDP,
     )
     assert module.found == [batch.tolist() for batch in module.seen["train"]]
+
+
+class Counting(Recorder):
+    def on_validation_start(self):
+        self.unpadded = counting_once(self.trainer)
+
+    def validation_step(self, batch, batch_idx):
+        self.seen["val"].append(batch[: self.unpadded(0, self.trainer.val_dataloaders, len(batch))])
+
+
+def case_a_validation_row_counts_once(folder):
+    rank = tiny.trainer(**DDP).global_rank
+    loaders = [(name, loader, False) for name, (loader, _) in _loaders(rank).items() if "list" not in name]
+    loaders.append(("Lightning's sampler", DataLoader(Rows(), 4), True))
+    loaders.append(("whole batches", DataLoader(list(torch.arange(23).split(5)), None), True))
+    for name, loader, adds_sampler in loaders:
+        module = Counting()
+        tiny.trainer(use_distributed_sampler=adds_sampler, **DDP).validate(module, loader, verbose=False)
+        assert _over_the_ranks(module.seen["val"]) == list(range(23)), name
+
+
+def case_each_rank_resumes_with_its_own_random_numbers(folder):
+    rank = tiny.trainer(**DDP).global_rank
+    unbroken, resumed = unbroken_and_resumed(lambda: DataLoader(Noisy(), 4), seed=rank, **DDP)
+    assert unbroken == resumed

@@ -1,6 +1,9 @@
 """Data whose rows say which they are, and a module that records what a real Trainer gives it."""
 
+import random
+
 import lightning as L
+import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
@@ -20,6 +23,11 @@ class Rows(Dataset):
     def __getitem__(self, index):
         self.read.update(self.numbers[index].reshape(-1).tolist())
         return self.numbers[index]
+
+
+class Noisy(Rows):
+    def __getitem__(self, index):
+        return self.numbers[index] + torch.rand(()) + random.random() + np.random.randn()
 
 
 class Stream(IterableDataset):

@@ -24,9 +24,9 @@ from torch.utils.data import (
 
 import lightning_extend as lx
 from lightning_extend.runtime import sampling
-from lightning_extend.runtime.loaders import Pass, precision, train_loader, val_loaders
+from lightning_extend.runtime.loaders import Pass, precision, reseed, train_loader, val_loaders
 from tests import tiny
-from tests.runtime.rows import ByEpoch, Recorder, Rows, Stream, numbers, recorded, weights_by_row
+from tests.runtime.rows import ByEpoch, Noisy, Recorder, Rows, Stream, numbers, recorded, weights_by_row
 
 pytestmark = pytest.mark.filterwarnings("ignore:train_dataloader yielded None", "ignore:Your `IterableDataset` has")
 
@@ -146,8 +146,8 @@ CHANGING = {
 @pytest.mark.parametrize("kind", CHANGING)
 def test_each_row_of_the_run_is_read_once_with_its_share_of_the_draws(kind, caplog):
     loader_options, trainer_options = CHANGING[kind]
-    data = Rows()
-    module = recorded(read(), DataLoader(data, **{"batch_size": 4} | loader_options), max_epochs=4, **trainer_options)
+    loader = DataLoader(Rows(), **{"batch_size": 4} | loader_options)
+    module = recorded(read(), loader, max_epochs=4, **trainer_options)
     drawn = Counter(numbers(module.seen["train"]))
     mean = drawn.total() / len(drawn)
     assert sorted(numbers(found.batch for found in module.found)) == sorted(drawn)
@@ -164,9 +164,12 @@ def test_shuffling_brings_the_dropped_batch_back():
 def test_random_under_sampling_is_followed_and_no_other_row_is_read():
     data = Rows()
     sampler = ByEpoch(lambda epoch: [0, 1, *random.sample(range(2, 12), 2)])
-    module = Recorder(read())
-    module.on_train_batch_start = lambda batch, index: module.trainer.__setattr__("should_stop", True)
-    tiny.trainer(max_epochs=500).fit(module, DataLoader(data, 4, sampler=sampler))
+
+    def read_and_stop(trainer):
+        trainer.should_stop = True
+        return read()(trainer)
+
+    module = recorded(read_and_stop, DataLoader(data, 4, sampler=sampler), max_epochs=500)
     assert weights_by_row(module.found) == pytest.approx({row: 3 if row < 2 else 0.6 for row in range(12)}, abs=0.15)
     assert data.read == set(range(12))
 
@@ -201,6 +204,15 @@ def test_rows_that_collating_drops_leave_no_wrong_indices_or_weights(caplog):
     assert short.indices is None
     assert short.weights.tolist() == [1.5] * 3
     assert caplog.text.count("the sampler's weights within a batch") == 1
+
+
+@pytest.mark.parametrize(("order", "batches"), [(list, 2), (lambda rows: sorted(rows, reverse=True), 4)])
+def test_weights_stay_with_rows_that_collating_sorts(order, batches):
+    sampler = WeightedRandomSampler([1, 1, 1, 5] * 2, 8)
+    loader = DataLoader(Rows(8), 4, sampler=sampler, collate_fn=lambda rows: torch.stack(order(rows)))
+    found = recorded(read(), loader).found
+    assert weights_by_row(found) == {row: 2.5 if row % 4 == 3 else 0.5 for row in range(8)}
+    assert len(found) == batches
 
 
 class Staged(L.LightningDataModule):
@@ -253,15 +265,10 @@ def test_the_data_and_the_hooks_see_the_stage_and_the_index_of_the_loader():
     assert module.found == module.seen
 
 
-class Noisy(Rows):
-    def __getitem__(self, index):
-        return self.numbers[index] + torch.rand(()) + random.random() + np.random.randn()
-
-
 @pytest.mark.parametrize("sampler", [RandomSampler, lambda data, generator: Counting()])
 def test_a_pass_leaves_the_run_as_it_would_have_been(sampler):
     def run(before):
-        L.seed_everything(0, verbose=False)
+        reseed(0)
         np.random.randn()  # NumPy now holds a second normal number back.
         generator = torch.Generator().manual_seed(1)
         loader = DataLoader(Noisy(), 4, sampler=sampler(Noisy(), generator=generator), generator=generator)
@@ -271,9 +278,7 @@ def test_a_pass_leaves_the_run_as_it_would_have_been(sampler):
         read(seed=3)(trainer)
         return next(iter(Pass(train_loader(trainer), trainer)))
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("os.environ", {})  # seed_everything sets variables.
-        assert run(read_and_stop_early) == run(lambda trainer: None)
+    assert run(read_and_stop_early) == run(lambda trainer: None)
 
 
 def test_a_seed_decides_the_augmentation_whatever_the_reader_draws():
