@@ -6,11 +6,12 @@ from torch import Tensor
 from .rows import Rows
 
 FOLDS = 5
-_ODD = -7046029254386353131  # 2**64 / golden ratio: multiplying by it shuffles the int64 values
+GOLDEN = -7046029254386353131  # 2**64 / golden ratio. It is odd, so multiplying by it shuffles the int64 values.
+CONSTANT = 1e-12  # A variance below this share of the largest is a constant feature's rounding.
 
 
 def scrambled(keys: Tensor) -> Tensor:
-    return keys.long() * _ODD
+    return keys.long() * GOLDEN
 
 
 def keys_of(rows: Rows, given: Tensor | None) -> Tensor:
@@ -20,8 +21,9 @@ def keys_of(rows: Rows, given: Tensor | None) -> Tensor:
     factors = torch.randint(2**62, (rows.width,), generator=torch.Generator().manual_seed(0), device="cpu")
     factors = factors.to(rows.device)
     keys = torch.empty(len(rows), dtype=torch.long, device=rows.device)
-    for part, x in rows.chunks():
-        keys[part] = (x.float().contiguous().view(torch.int32) * factors).sum(1)
+    for part in rows.parts():
+        bits = rows.features[part].float().contiguous().view(torch.int32)
+        keys[part] = (bits * factors).sum(1)
     return keys
 
 
@@ -33,21 +35,37 @@ def deal(rows: Rows, keys: Tensor, strata: Tensor | None = None, limit: int = 2*
         And how many rows it stands for: 1, unless the largest strata are thinned to ``limit`` keys in all.
     """
     keys, mine = rows.gather(keys)
-    strata = torch.zeros_like(keys) if strata is None else rows.gather(strata)[0]
-    distinct, group = keys.unique(return_inverse=True)
-    home = torch.zeros_like(distinct).scatter_reduce(0, group, strata, "amax", include_self=False)
-    sizes = home.bincount()
-    position = home.argsort(stable=True).argsort()
-    place = position - (sizes.cumsum(0) - sizes)[home]
-    cap = max(2 * FOLDS, int((place.bincount().cumsum(0) <= limit).sum()))
-    stands_for = ((place < cap) * (sizes / cap).clamp(min=1)[home])[group]
-    fold = (position % FOLDS)[group]
-    spread = (strata * FOLDS + fold).bincount(minlength=FOLDS * (int(strata.max()) + 1)).view(-1, FOLDS)
-    alone = (spread > 0).sum(1) < 2
-    return fold.masked_fill(alone[strata], -1)[mine], stands_for[mine]
+    if strata is None:
+        strata = torch.zeros_like(keys)
+    else:
+        strata, _ = rows.gather(strata)
+
+    # The distinct keys queue by stratum. One that occurs in several strata queues in the last of them.
+    distinct, key_of_row = keys.unique(return_inverse=True)
+    stratum_of_key = torch.zeros_like(distinct).scatter_reduce(0, key_of_row, strata, "amax", include_self=False)
+    place_in_queue = stratum_of_key.argsort(stable=True).argsort()
+    fold = (place_in_queue % FOLDS)[key_of_row]
+    stands_for = _thin(stratum_of_key, place_in_queue, limit)[key_of_row]
+
+    stratum_count = int(strata.max()) + 1
+    rows_by_fold = (strata * FOLDS + fold).bincount(minlength=stratum_count * FOLDS).view(stratum_count, FOLDS)
+    is_in_one_fold = (rows_by_fold > 0).sum(1) < 2
+    fold = fold.masked_fill(is_in_one_fold[strata], -1)
+    return fold[mine], stands_for[mine]
+
+
+def _thin(stratum_of_key: Tensor, place_in_queue: Tensor, limit: int) -> Tensor:
+    """How many keys each stands for, or 0 if it is dropped, when every stratum keeps at most the same number."""
+    sizes = stratum_of_key.bincount()
+    stratum_starts = sizes.cumsum(0) - sizes
+    place_in_stratum = place_in_queue - stratum_starts[stratum_of_key]
+    kept_by_cap = place_in_stratum.bincount().cumsum(0)
+    cap = max(2 * FOLDS, int((kept_by_cap <= limit).sum()))
+    stands_for = (sizes / cap).clamp(min=1)[stratum_of_key]
+    return stands_for.masked_fill(place_in_stratum >= cap, 0)
 
 
 def typical_variance(variance: Tensor) -> float:
     """The scale of the penalty. A median, so that one large or many constant features do not set it."""
-    varying = variance[variance > 1e-12 * variance.max()]
+    varying = variance[variance > CONSTANT * variance.max()]
     return float(varying.median()) if len(varying) else 1.0

@@ -1,49 +1,90 @@
-"""L-BFGS whose first guess at the inverse Hessian whitens the examples near each class's boundary."""
+"""L-BFGS whose first guess at the inverse Hessian whitens the examples near each class's boundary.
+
+A constant that is called tuned was chosen for speed on features of Banking77 and CIFAR-100 and on MNIST's pixels; see
+docs/benchmarks/solver.md. Those decide how soon the optimum is reached, not where it is.
+"""
 
 import math
 import warnings
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .curvature import Curvature
+from .curvature import Curvature, suited_curvature
 from .objective import Objective, Point
 
-MEMORY = 10
 ITERATIONS = 2000
-REWHITEN = (2, 6, 18, 40, 80, 160, 320, 640, 1280)  # the steps after which the curvature is measured again
+# These two are the defaults of SciPy's L-BFGS-B, ``maxcor`` and ``maxls``.
+MEMORY = 10
+BACKTRACKS = 20
+# The share of the slope's promise that a step must gain, as ``c1`` in ``torch.optim.LBFGS``.
+ARMIJO = 1e-4
+# The approximate Wolfe test of Hager and Zhang (SIAM J. Optim. 16(1)), with the epsilon and delta that TensorFlow
+# Probability's ``hager_zhang`` has by default.
+WOLFE_EPSILON = 1e-6
+WOLFE_DELTA = 0.1
+
+# The rest are tuned.
+REWHITEN_AFTER = (2, 6, 18, 40, 80, 160, 320, 640, 1280)  # the steps after which the curvature is measured again
+HARD_AFTER = 18  # A problem that takes more steps gets ever finer models of its curvature.
 # The loss flattens as it falls, so the penalty will count for more than the first models of the curvature say.
-DAMPING = (50, 7, 2)
+DAMPINGS = (50, 7, 2)
+FIRST_SCALE, LEAST_SCALE = 0.3, 0.01  # of the curvature model's inverse
+PATIENCE = 20  # After so many steps with no gain, rounding hides any that is left.
+NEGLIGIBLE_GAIN = 1e-14
+LEAST_SHRINK, MOST_SHRINK = 0.5, 0.1  # what a step that failed is multiplied by
+SECANTS = 10
+# The secants end once the slope is within these multiples of the first one's size, downhill and uphill.
+FLAT_DOWNHILL, FLAT_UPHILL = 0.8, 1.5
+
+
+class _Correction(NamedTuple):
+    """One step, and what it showed of the Hessian. The usual names are s, y and s'y."""
+
+    step: Tensor
+    gradient_change: Tensor
+    curvature: float
 
 
 def minimise(objective: Objective, start: Tensor, l2: float, tol: float) -> Point:
     """Descends until the objective is within about ``tol`` of its minimum, relatively."""
-    point = objective(start, l2, Curvature.suited(objective.rows, start, 1), objective.logits(start))
-    history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
-    dampings = iter(DAMPING if torch.equal(start[0], objective.anchor) else DAMPING[-1:])
-    scale, values = 0.3, [point.value]
+    point = objective(start, l2, suited_curvature(objective.rows, start, effort=1), objective.logits(start))
+    # Far on the wrong side the loss is straight. The model of its curvature then understates the gain to come.
+    tol /= point.saturation
+    is_cold_start = torch.equal(start[0], objective.anchor)
+    dampings = iter(DAMPINGS if is_cold_start else DAMPINGS[-1:])
+    history: deque[_Correction] = deque(maxlen=MEMORY)
+    scale = FIRST_SCALE
+    values = [point.value]
     for iteration in range(1, ITERATIONS):
         if point.curvature is not None:
-            whiten, damping = point.curvature, next(dampings, 1)
-            whiten.close(l2 * damping)
-            history.clear()  # it describes a curvature that is gone, and would double the steps
-        direction = objective.project(_direction(point.gradient, history, whiten, scale))
+            inverse_hessian = point.curvature
+            damping = next(dampings, 1)
+            inverse_hessian.close(l2 * damping)
+            history.clear()  # It describes a curvature that is gone, and would double the steps.
+        direction = objective.project(_direction(point.gradient, history, inverse_hessian, scale))
         slope = _dot(direction, point.gradient)
-        if -slope * damping <= tol * point.value + 1e-14:
+        expected_gain = -slope * damping
+        if expected_gain <= tol * point.value + NEGLIGIBLE_GAIN:
             return point
-        effort = max(1, iteration / 18) ** 2 * (iteration in REWHITEN)  # more once the problem has proved hard
-        found, size = _search(objective, point, direction, slope, l2, effort)
-        step, change = found.at - point.at, found.gradient - point.gradient
-        if (bend := _dot(step, change)) > 0:
-            history.append((step, change, bend))
-            ideal = size**2 * -slope / bend  # the step that a parabola would have taken
-            scale = min(1, max(0.01, scale * math.sqrt(ideal)))
+
+        effort = max(1, iteration / HARD_AFTER) ** 2 if iteration in REWHITEN_AFTER else None
+        found, size = _line_search(objective, point, direction, slope, l2, effort)
+        step = found.parameters - point.parameters
+        gradient_change = found.gradient - point.gradient
+        curvature = _dot(step, gradient_change)
+        if curvature > 0:
+            history.append(_Correction(step, gradient_change, curvature))
+            ideal_size = size**2 * -slope / curvature  # the step that a parabola would have taken
+            scale = min(1, max(LEAST_SCALE, scale * math.sqrt(ideal_size)))
         point = found
+
         values.append(point.value)
-        if not size or (iteration > 20 and min(values[-20:]) >= min(values[:-20])):  # rounding hides any further gain
+        has_stalled = iteration > PATIENCE and min(values[-PATIENCE:]) >= min(values[:-PATIENCE])
+        if size == 0 or has_stalled:
             return point
     warnings.warn(f"The solver stopped short of the optimum after {ITERATIONS} steps. Raise l2.", stacklevel=3)
     return point
@@ -53,54 +94,87 @@ def _dot(a: Tensor, b: Tensor) -> float:
     return float(a.flatten() @ b.flatten())
 
 
-def _direction(
-    gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], whiten: Curvature, scale: float
-) -> Tensor:
-    direction, shares = -gradient, []
-    for step, change, bend in reversed(history):
-        shares.append(_dot(step, direction) / bend)
-        direction.sub_(change, alpha=shares[-1])
-    direction = whiten(direction).mul_(scale)
-    for (step, change, bend), share in zip(history, reversed(shares), strict=True):
-        direction.add_(step, alpha=share - _dot(change, direction) / bend)
+def _direction(gradient: Tensor, history: deque[_Correction], inverse_hessian: Curvature, scale: float) -> Tensor:
+    """The two-loop recursion of L-BFGS."""
+    direction = -gradient
+    alphas = []
+    for step, gradient_change, curvature in reversed(history):
+        alpha = _dot(step, direction) / curvature
+        direction.sub_(gradient_change, alpha=alpha)
+        alphas.append(alpha)
+    direction = inverse_hessian(direction).mul_(scale)
+    for (step, gradient_change, curvature), alpha in zip(history, reversed(alphas), strict=True):
+        beta = _dot(gradient_change, direction) / curvature
+        direction.add_(step, alpha=alpha - beta)
     return direction
 
 
-def _search(
-    objective: Objective, point: Point, direction: Tensor, slope: float, l2: float, effort: float
+def _line_search(
+    objective: Objective, point: Point, direction: Tensor, slope: float, l2: float, effort: float | None
 ) -> tuple[Point, float]:
-    """A lower point along the direction, and the size of the step; zero if there is none."""
-    size, logits, change = 1.0, None, objective.logits(direction)
-    if point.logits is not None and change is not None:
-        weights = direction[..., :-1].contiguous()
-        pull, bend = l2 * _dot(weights, (point.at - objective.anchor)[..., :-1]), l2 * _dot(weights, weights)
-        along = partial(objective.slope, point.logits, change)
-        size = _root(lambda size: along(size) + pull + size * bend, slope)
-    for _ in range(20):
-        if point.logits is not None and change is not None:
-            logits = [z.add(dz, alpha=size) for z, dz in zip(point.logits, change, strict=True)]
-        curvature = Curvature.suited(objective.rows, direction, effort) if effort else None
-        trial = objective(point.at.add(direction, alpha=size), l2, curvature, logits)
-        gain, after = point.value - trial.value, _dot(direction, trial.gradient)
-        # Slopes decide where the values differ by no more than their rounding.
-        if gain > -1e-4 * size * slope or (gain > -1e-6 * point.value and after < -0.8 * slope):
+    """A lower point along the direction, and the size of the step; zero if there is none.
+
+    With an ``effort``, the point comes with a new model of the curvature.
+    """
+    logit_changes = objective.logits(direction)
+    size = 1.0
+    if point.logits is not None and logit_changes is not None:
+        size = _rough_zero(_slope_along(objective, point, direction, logit_changes, l2), slope)
+    for _ in range(BACKTRACKS):
+        logits = None
+        if point.logits is not None and logit_changes is not None:
+            logits = [z.add(dz, alpha=size) for z, dz in zip(point.logits, logit_changes, strict=True)]
+        curvature = None if effort is None else suited_curvature(objective.rows, direction, effort)
+        trial = objective(point.parameters.add(direction, alpha=size), l2, curvature, logits)
+
+        gain = point.value - trial.value
+        slope_after = _dot(direction, trial.gradient)
+        armijo = gain > -ARMIJO * size * slope
+        # Where the values differ by no more than their rounding, the slopes decide.
+        approximate_wolfe = gain > -WOLFE_EPSILON * point.value and slope_after < (2 * WOLFE_DELTA - 1) * slope
+        if armijo or approximate_wolfe:
             return trial, size
-        size *= min(0.5, max(0.1, slope / (slope - after))) if after > 0 else 0.1
+
+        if slope_after > 0:
+            secant = slope / (slope - slope_after)
+            size *= min(LEAST_SHRINK, max(MOST_SHRINK, secant))
+        else:
+            size *= MOST_SHRINK
     return point, 0.0
 
 
-def _root(slope_at: Callable[[float], float], initial: float) -> float:
-    """Roughly where a rising function is zero, by secants. At zero it has the negative value ``initial``."""
-    low, high, size = (0.0, initial), None, 1.0
-    for _ in range(10):
+def _slope_along(
+    objective: Objective, point: Point, direction: Tensor, logit_changes: list[Tensor], l2: float
+) -> Callable[[float], float]:
+    """The objective's slope for each size of step. It comes from the kept logits, without reading the features."""
+    logits = point.logits
+    assert logits is not None
+    weights = direction[..., :-1].contiguous()
+    penalty_slope = l2 * _dot(weights, (point.parameters - objective.anchor)[..., :-1])
+    penalty_curvature = l2 * _dot(weights, weights)
+    return lambda size: objective.slope(logits, logit_changes, size) + penalty_slope + size * penalty_curvature
+
+
+def _rough_zero(slope_at: Callable[[float], float], first_slope: float) -> float:
+    """Roughly where a rising function is zero, by secants. At zero it has the negative value ``first_slope``."""
+    downhill = (0.0, first_slope)
+    uphill = None
+    size = 1.0
+    for _ in range(SECANTS):
         slope = slope_at(size)
         if slope < 0:
-            before, low = low, (size, slope)
+            earlier = downhill
+            downhill = (size, slope)
         else:
-            high = (size, slope)
-        (a, at_a), (b, at_b) = (low, high) if high else (before, low)
-        guess = a + (b - a) * at_a / (at_a - at_b) if at_b > at_a else math.inf
-        if 0.8 * initial < slope < -1.5 * initial:
+            uphill = (size, slope)
+        (left, left_slope), (right, right_slope) = (earlier, downhill) if uphill is None else (downhill, uphill)
+        guess = math.inf
+        if right_slope > left_slope:
+            guess = left + (right - left) * left_slope / (left_slope - right_slope)
+        if FLAT_DOWNHILL * first_slope < slope < -FLAT_UPHILL * first_slope:
             return guess
-        size = min(max(guess, a + 0.1 * (b - a)), (a + b) / 2) if high else min(max(guess, 2 * b), 4 * b)
+        if uphill is None:  # The zero lies further on: go two to four times as far.
+            size = min(max(guess, 2 * right), 4 * right)
+        else:  # The zero is bracketed: go a tenth to half of the way across.
+            size = min(max(guess, left + 0.1 * (right - left)), (left + right) / 2)
     return size

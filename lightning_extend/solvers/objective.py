@@ -1,4 +1,8 @@
-"""The penalised cross-entropy of a linear layer, for several folds at once, in one pass over the features."""
+"""The penalised cross-entropy of a linear layer, for several folds at once, in one pass over the features.
+
+Parameters have the shape (folds, groups, classes, width + 1), with the bias last. Logits have the shape
+(folds, groups, classes, examples), and come in one tensor for each chunk of the features.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,18 +14,27 @@ from ..graph.products import inner
 from .curvature import Curvature, accumulate
 from .rows import Rows
 
-KEPT = 2**24  # logits that are kept between steps; more than that are computed anew
+KEPT = 2**24  # So many logits, 64 MiB, are kept between steps. More than that are computed anew.
+LOWEST_LOGIT = -50  # Below the top logit by more, a class's odds would lead to subnormal numbers, which are slow.
+ORDINARY_LOSS = 10  # A blind guess among 22,000 classes loses this much.
 
 
 class Point(NamedTuple):
-    """The objective at one set of parameters, (folds, groups, classes, width + 1) with the bias last."""
+    """The objective at one set of parameters. ``value`` and ``held_out`` are sums over the folds and groups."""
 
-    at: Tensor
+    parameters: Tensor
     value: float
     gradient: Tensor
     held_out: float
     curvature: Curvature | None
     logits: list[Tensor] | None
+
+    @property
+    def saturation(self) -> float:
+        """One for an ordinary loss. A loss beyond that is in proportion to very large logits, and is given as it is."""
+        folds, groups = self.parameters.shape[:2]
+        mean_loss = self.value / (folds * groups)
+        return mean_loss if mean_loss > ORDINARY_LOSS else 1.0
 
 
 @dataclass
@@ -51,69 +64,97 @@ class Objective:
     bias: bool = True
 
     def __post_init__(self) -> None:
-        self._tied, self._free = self.tied.to(self.anchor.dtype), self.free.to(self.anchor.dtype)[:, None]
-        self._share, self._index = self._tied / self._tied.sum().clamp(min=1), self.labels.clamp(min=0)
+        self._free = self.free.to(self.anchor.dtype)[:, None]
+        self._tied = self.tied.to(self.anchor.dtype)
+        self._mean_of_tied = self._tied / self._tied.sum().clamp(min=1)
+        self._index = self.labels.clamp(min=0)
 
     def project(self, change: Tensor) -> Tensor:
         """Makes a change the nearest one that is allowed, in place."""
-        change.addcmul_(self._tied[:, None], (self._share @ change)[..., None, :], value=-1).mul_(self._free)
+        common_change = (self._mean_of_tied @ change)[..., None, :]
+        change.addcmul_(self._tied[:, None], common_change, value=-1)
+        change.mul_(self._free)
         if not self.bias:
             change[..., -1] = 0
         return change
 
-    def logits(self, at: Tensor) -> list[Tensor] | None:
+    def logits(self, parameters: Tensor) -> list[Tensor] | None:
         """The logits of each chunk, if they are few enough to keep."""
-        outputs = at[..., 0].numel()
-        return None if self.rows.total * outputs > KEPT else [_logits(at, x) for _, x in self.rows.chunks(outputs)]
+        outputs = parameters[..., 0].numel()
+        if self.rows.total * outputs > KEPT:
+            return None
+        return [_logits(parameters, x) for _, x in self.rows.chunks(outputs)]
 
     def slope(self, logits: list[Tensor], change: list[Tensor], size: float) -> float:
         """The derivative of the loss at ``logits + size * change`` by ``size``, without reading the features."""
-        total, start = self.weight.new_zeros(()), 0
+        total = self.weight.new_zeros(())
+        start = 0
         for z, dz in zip(logits, change, strict=True):
-            part = slice(start, start := start + z.shape[-1])
+            part = slice(start, start + z.shape[-1])
             total += self._residual(z.add(dz, alpha=size), part).flatten() @ dz.flatten()
+            start = part.stop
         return float(self.rows.sum(total))
 
     def __call__(
-        self, at: Tensor, l2: float, curvature: Curvature | None = None, logits: list[Tensor] | None = None
+        self, parameters: Tensor, l2: float, curvature: Curvature | None = None, logits: list[Tensor] | None = None
     ) -> Point:
-        """``curvature`` is shown every residual on the way."""
-        rows, flat = self.rows, at.flatten(0, 2)
-        gradient, losses = torch.zeros_like(flat), flat.new_zeros(2, dtype=torch.float64)
-        for index, (part, x) in enumerate(rows.chunks(len(flat))):
-            residual = self._residual(_logits(at, x) if logits is None else logits[index].clone(), part, losses)
+        """``curvature`` is shown every residual on the way. ``logits`` spares computing those of ``parameters``."""
+        gradient = torch.zeros_like(parameters.flatten(0, 2))
+        losses = gradient.new_zeros(2, dtype=torch.float64)
+        for index, (part, x) in enumerate(self.rows.chunks(len(gradient))):
+            chunk_logits = _logits(parameters, x) if logits is None else logits[index].clone()
+            residual = self._residual(chunk_logits, part, losses)
             accumulate(gradient, residual, x)
             if curvature is not None:
                 curvature.see(residual.abs_(), x, part)
-        change = at - self.anchor
-        change[..., -1] = 0
-        gradient = self.project(rows.sum(gradient).view_as(at).add_(change, alpha=l2))
-        loss_value, held_out = rows.sum(losses).tolist()
-        return Point(at, loss_value + l2 / 2 * float(change.square().sum()), gradient, held_out, curvature, logits)
+        gradient = self.rows.sum(gradient).view_as(parameters)
+        training_loss, held_out_loss = self.rows.sum(losses).tolist()
+
+        penalised = parameters - self.anchor
+        penalised[..., -1] = 0
+        value = training_loss + l2 / 2 * float(penalised.square().sum())
+        gradient = self.project(gradient.add_(penalised, alpha=l2))
+        return Point(parameters, value, gradient, held_out_loss, curvature, logits)
 
     def _residual(self, logits: Tensor, part: slice, losses: Tensor | None = None) -> Tensor:
-        """The training loss's derivative by the logits, which it overwrites. Adds that and the held-out loss up."""
-        index, weight = self._index[:, None, part].expand(len(logits), -1, -1, -1), self.weight[:, None, part]
-        top, true = logits.amax(2, keepdim=True), logits.gather(2, index)
+        """The training loss's derivative by the logits, which it overwrites.
+
+        It adds the training loss and the held-out loss to ``losses``. The wrong classes are summed apart from the right
+        one throughout, so that a loss near zero keeps its digits.
+        """
+        index = self._index[:, None, part].expand(len(logits), -1, -1, -1)
+        top = logits.amax(2, keepdim=True)
+        right = logits.gather(2, index)
         if self.fixed is not None:
-            is_fixed = self.labels[:, None, part] < 0
-            top, true = top.maximum(self.fixed[part]), torch.where(is_fixed, self.fixed[part], true)
-        # The wrong classes are summed apart from the right one, so that a loss near zero keeps its digits.
-        odds, margin = logits.sub_(top).clamp_(min=-50).exp_(), true.sub_(top)
+            fixed_is_right = self.labels[:, None, part] < 0
+            top = top.maximum(self.fixed[part])
+            right = torch.where(fixed_is_right, self.fixed[part], right)
+        margin = right.sub_(top)
+
+        # The odds are relative to the top class's. The right class's place ends up with minus the odds against it.
+        odds = logits.sub_(top).clamp_(min=LOWEST_LOGIT).exp_()
         if self.fixed is None:
-            lost = wrong = odds.scatter_(2, index, 0).sum(2, keepdim=True)
+            against = odds.scatter_(2, index, 0).sum(2, keepdim=True)
+            odds.scatter_add_(2, index, -against)
         else:
-            wrong = odds.scatter_(2, index, odds.gather(2, index) * is_fixed).sum(2, keepdim=True)
-            wrong += (self.fixed[part] - top).exp() * ~is_fixed
-            lost = wrong * ~is_fixed
-        train = weight if self.held is None else weight * ~self.held[:, :, None, part]
+            # Where the fixed class is right, ``index`` points at a wrong class, which keeps its odds.
+            odds.scatter_(2, index, odds.gather(2, index) * fixed_is_right)
+            against = odds.sum(2, keepdim=True)
+            against += (self.fixed[part] - top).exp() * ~fixed_is_right
+            odds.scatter_add_(2, index, -against * ~fixed_is_right)
+
+        weight = self.weight[:, None, part]
+        training_weight = weight if self.held is None else weight * ~self.held[:, :, None, part]
         if losses is not None:
-            loss = (wrong + margin.expm1()).log1p() - margin
-            losses += torch.stack([(loss * train).sum(), (loss * (weight - train)).sum()])
-        return odds.scatter_add_(2, index, -lost).mul_(train / (wrong + margin.exp())).flatten(0, 2)
+            loss = (against + margin.expm1()).log1p() - margin
+            losses += torch.stack([(loss * training_weight).sum(), (loss * (weight - training_weight)).sum()])
+        all_odds = against + margin.exp()
+        return odds.mul_(training_weight / all_odds).flatten(0, 2)
 
 
-def _logits(at: Tensor, x: Tensor) -> Tensor:
-    flat = at.flatten(0, 2)
-    products = inner(flat[:, :-1], x) if flat[:, :-1].any() else flat.new_zeros(len(flat), len(x))  # as at the start
-    return products.add_(flat[:, -1:]).view(*at.shape[:3], -1)
+def _logits(parameters: Tensor, x: Tensor) -> Tensor:
+    flat = parameters.flatten(0, 2)
+    weights, bias = flat[:, :-1], flat[:, -1:]
+    # At the start the weights are usually zero, which saves a product.
+    products = inner(weights, x) if weights.any() else flat.new_zeros(len(flat), len(x))
+    return products.add_(bias).view(*parameters.shape[:3], -1)

@@ -12,7 +12,17 @@ from .rows import Columns, Rows, as_linear, shares, solving
 STRONGEST_EXPONENT, WEAKEST_EXPONENT, PENALTIES = 4, -6, 31
 # An eigenvalue below this share of the largest is float64's rounding, which is 2e-16 in each of many terms.
 NULL_EIGENVALUE = 1e-13
+# A float32 layer will do if it rounds the targets by less than this share of their standard deviation.
+BIAS_ROUNDING = 1e-3
+CONSTANT_TARGET = 1e-13
 TINY = 1e-300  # It stands for zero in a divisor.
+
+
+class Float64BiasLinear(nn.Linear):
+    """A layer whose bias and outputs are float64, for targets with an offset that float32 would round too coarsely."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight) + self.bias
 
 
 class _Products(NamedTuple):
@@ -44,6 +54,10 @@ def fit_ridge(
         weight: One for each example. The mean is weighted by it, and so is the held-out error.
         folds: An integer key for each example. Equal keys share a fold. Default: a hash of the features.
         distributed: Each rank passes its own examples, perhaps none, and all get the same layer.
+
+    Returns:
+        A layer of the features' precision. If that could not tell float64 targets apart, as with timestamps, its bias
+        and its outputs are float64.
     """
     with solving(features, l2):
         rows = Rows(features, distributed)
@@ -76,7 +90,19 @@ def fit_ridge(
             slopes[group] = found if basis is None else found @ basis.T
             bias[group] += equations.y_mean - equations.x_mean @ solution
         bias -= slopes.double() @ feature_mean.double()
+        if _needs_float64(rows, columns, share, target_mean):
+            return as_linear(slopes, bias, l2, Float64BiasLinear)
         return as_linear(slopes, bias.to(rows.dtype), l2)
+
+
+def _needs_float64(rows: Rows, columns: Columns, share: Tensor, mean: Tensor) -> bool:
+    """Whether the features' dtype would round some target by more than is small beside its spread."""
+    rounding = columns.values - columns.values.to(rows.dtype)
+    squared_rounding = rows.sum((share * rounding.square()).sum(0))
+    variance = rows.sum((share * (columns.values - mean).square()).sum(0))
+    # A constant target has no spread to lose. Its variance is only the rounding of its mean.
+    varies = variance.sqrt() > CONSTANT_TARGET * mean.abs()
+    return bool((varies & (squared_rounding > BIAS_ROUNDING**2 * variance)).any())
 
 
 def _span_of_examples(rows: Rows, mean: Tensor) -> Tensor:

@@ -11,7 +11,11 @@ from torch import distributed as dist
 
 from ..errors import ExtendError
 
-CHUNK = 2**20  # numbers in one chunk on a CPU: it stays in cache between the forward and the backward product
+CHUNK = 2**20  # A chunk of so many numbers stays in a CPU's cache between the forward and the backward product.
+GPU_CHUNKS = 32  # A GPU takes so many of those at once.
+FEWEST_CHUNK_ROWS = 256
+SAMPLE_ROWS = 256  # Rough statistics come from at least so many rows.
+MEDIAN_ROWS = 15
 
 
 class Rows:
@@ -20,7 +24,10 @@ class Rows:
     def __init__(self, features: Tensor, distributed: bool = False) -> None:
         if features.ndim != 2:
             raise ExtendError(f"The features must be (examples, width), not {tuple(features.shape)}. Pool or flatten.")
-        self.features, self.device, self.distributed = features.detach(), features.device, distributed
+        self.features = features.detach()
+        self.device = features.device
+        self.distributed = distributed
+        self.origin: Tensor | None = None  # If it is set, every row is read with this taken away.
         self.dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
         self.width = features.shape[1]
         self.total = int(self.sum(torch.tensor(len(features))))
@@ -30,11 +37,29 @@ class Rows:
     def __len__(self) -> int:
         return len(self.features)
 
-    def chunks(self, outputs: int = 0) -> Iterator[tuple[slice, Tensor]]:
-        """Slices and their rows, few enough that the rows and ``outputs`` numbers for each take little memory."""
-        size = max(256, CHUNK * (1 if self.device.type == "cpu" else 32) // max(self.width, outputs, 1))
+    def parts(self, outputs: int = 0) -> Iterator[slice]:
+        """Slices of few enough rows that they, and ``outputs`` numbers for each, take little memory."""
+        numbers = CHUNK if self.device.type == "cpu" else CHUNK * GPU_CHUNKS
+        size = max(FEWEST_CHUNK_ROWS, numbers // max(self.width, outputs, 1))
         for start in range(0, len(self), size):
-            yield slice(start, start + size), self.features[start : start + size].to(self.dtype)
+            yield slice(start, start + size)
+
+    def chunks(self, outputs: int = 0) -> Iterator[tuple[slice, Tensor]]:
+        """Each of the ``parts``, with its rows."""
+        for part in self.parts(outputs):
+            yield part, self._read(self.features[part])
+
+    def select(self, positions: Tensor) -> Tensor:
+        """A copy of the rows at these positions."""
+        return self._read(self.features.index_select(0, positions))
+
+    def sample(self) -> Tensor:
+        """A few hundred of this rank's rows, evenly spaced."""
+        return self._read(self.features[:: max(1, len(self) // SAMPLE_ROWS)])
+
+    def _read(self, features: Tensor) -> Tensor:
+        features = features.to(self.dtype)
+        return features if self.origin is None else features - self.origin
 
     def sum(self, value: Tensor) -> Tensor:
         """The sum over ranks."""
@@ -48,7 +73,9 @@ class Rows:
         """The ranks' values end to end, and where this rank's are."""
         if not self.distributed:
             return value, slice(None)
-        sizes = self.sum(len(value) * (torch.arange(dist.get_world_size()) == dist.get_rank()))
+        sizes = torch.zeros(dist.get_world_size(), dtype=torch.long)
+        sizes[dist.get_rank()] = len(value)
+        sizes = self.sum(sizes)
         start = int(sizes[: dist.get_rank()].sum())
         mine = slice(start, start + len(value))
         joined = value.new_zeros(int(sizes.sum()), *value.shape[1:])
@@ -69,28 +96,39 @@ class Rows:
 
     def require_finite(self) -> None:
         # A sum is finite only if its terms are, and costs far less than testing each of them.
-        bad = [part.start + (~x.sum(1).isfinite()).nonzero() for part, x in self.chunks() if not x.sum().isfinite()]
-        where = f", first in row {int(bad[0][0])}" if bad and len(bad[0]) else ""
+        bad_chunk = next(((part, x) for part, x in self.chunks() if not x.sum().isfinite()), None)
+        where = ""
+        if bad_chunk is not None:
+            part, x = bad_chunk
+            bad_rows = (~x.sum(1).isfinite()).nonzero()
+            if len(bad_rows):
+                where = f", first in row {part.start + int(bad_rows[0])}"
         self.require(
-            not bad,
+            bad_chunk is None,
             f"The features hold NaN or infinite values{where}. Check the inputs, and the model's precision: "
             "float16 overflows easily.",
         )
 
     @cached_property
     def rough_variance(self) -> Tensor:
-        """Each feature's, in a few hundred of this rank's rows, of which no outlier counts for more than ten."""
-        x = self.features[:: max(1, len(self) // 256)].to(self.dtype)
-        squares = (x - x[:: max(1, len(x) // 15)].median(0).values).square_()
-        total = squares.sum(1)
-        return (10 * total.quantile(0.9) / total).nan_to_num(1).clamp(max=1) @ squares / len(x)
+        """Each feature's variance in the ``sample``, where no outlier counts for more than ten large rows."""
+        x = self.sample()
+        median = x[:: max(1, len(x) // MEDIAN_ROWS)].median(0).values
+        squares = (x - median).square_()
+        size = squares.sum(1)
+        counts_for = (10 * size.quantile(0.9) / size).nan_to_num(1).clamp(max=1)
+        return counts_for @ squares / len(x)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each feature's mean and variance."""
-        zero = torch.zeros(self.width, dtype=torch.float64, device=self.device)
-        mean = (self.sum(sum((x.sum(0) for _, x in self.chunks()), zero)) / self.total).to(self.dtype)
-        squares = self.sum(sum(((x - mean).square_().sum(0) for _, x in self.chunks()), zero))
-        return mean, (squares / self.total).to(self.dtype)
+        total = torch.zeros(self.width, dtype=torch.float64, device=self.device)
+        for _, x in self.chunks():
+            total += x.sum(0)
+        mean = (self.sum(total) / self.total).to(self.dtype)
+        squares = torch.zeros_like(total)
+        for _, x in self.chunks():
+            squares += (x - mean).square_().sum(0)
+        return mean, (self.sum(squares) / self.total).to(self.dtype)
 
 
 @dataclass
@@ -136,9 +174,10 @@ def solving(features: Tensor, l2: float | None) -> Iterator[None]:
         yield
 
 
-def as_linear(weight: Tensor, bias: Tensor, l2: float) -> nn.Linear:
-    # Built on the meta device, as initialising it would draw from the caller's random numbers.
-    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-    layer.weight, layer.bias = (nn.Parameter(x.clone(memory_format=torch.contiguous_format)) for x in (weight, bias))
+def as_linear(weight: Tensor, bias: Tensor, l2: float, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
+    # It is built on the meta device, as initialising it would draw from the caller's random numbers.
+    layer = kind(weight.shape[1], len(weight), device="meta")
+    layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+    layer.bias = nn.Parameter(bias.clone(memory_format=torch.contiguous_format))
     layer.l2 = l2  # type: ignore[assignment]
     return layer

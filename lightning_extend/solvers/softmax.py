@@ -6,10 +6,13 @@ from torch import Tensor, nn
 from ..errors import ExtendError
 from .lbfgs import minimise
 from .objective import Objective
+from .offsets import with_offsets, without_offsets
 from .penalty import cross_validate
 from .rows import Columns, Rows, as_linear, shares, solving
 
 NEVER = 1e-13  # the prior of a class with no examples, whose best bias is minus infinity
+SAME_ROW = 1e-4  # Rows of an anchor that differ by less than this share of the longest are equal but for rounding.
+POOLED_ROWS = 4096  # Fixed logits are read so many rows at a time.
 
 
 def fit_softmax(
@@ -45,42 +48,31 @@ def fit_softmax(
     with solving(features, l2):
         rows = Rows(features, distributed)
         rows.require_finite()
-        labels = rows.aligned("labels", labels)
-        whole = labels.ndim == 1 and (not labels.is_floating_point() or (labels == labels.round()).all())
-        rows.require(whole, "The labels must be class ids, one for each example. For several targets use fit_logistic.")
-        labels = labels.long()
-        fixed, first = (None, 0) if fixed_logits is None else _pooled(rows, fixed_logits)
+        labels = _class_ids(rows, labels)
+        fixed, fixed_classes = None, 0
+        if fixed_logits is not None:
+            fixed, fixed_classes = _pooled(rows, fixed_logits)
         start = None if anchor is None else _parameters(rows, anchor)
-        if classes is None:
-            top = rows.gather(labels.topk(min(1, len(labels))).values)[0].max()
-            classes = max(int(top), first) + 1 if start is None else first + len(start)
-        rows.require(
-            ((labels >= 0) & (labels < classes)).all(),
-            f"A label is outside 0 to {classes - 1}. Correct it, or set classes= to the number of classes.",
-        )
-        if classes <= first or (start is not None and len(start) != classes - first):
-            raise ExtendError(
-                f"{classes} classes, {first} of them fixed, leave {classes - first} rows to fit. "
-                "There must be at least one, and an anchor must have that many."
-            )
+        classes = _count_classes(rows, labels, classes, fixed_classes, start)
+        if start is None:
+            start = torch.zeros(classes - fixed_classes, rows.width + 1, dtype=rows.dtype, device=rows.device)
         if weight is not None:
-            weight = torch.as_tensor(weight, device=rows.device)
-            # The ranks decide together: one of them may hold as many examples as there are classes.
-            if rows.sum(torch.tensor(int(weight.shape != labels.shape))) and weight.shape == (classes,):
-                weight = weight[labels]
+            weight = _weight_by_example(rows, weight, labels, classes)
         share = shares(rows, weight, torch.ones_like(labels, dtype=torch.bool)[:, None])
-        labels = (labels - first).clamp(min=-1)
-        prior = rows.sum((labels + 1).bincount(share[0].double(), classes - first + 1).double()).to(rows.dtype)
 
-        start = prior.new_zeros(classes - first, rows.width + 1) if start is None else start
-        anchored, free = start.any(1), prior[1:] > 0
-        old = anchored & ((start - start.mean(0)).norm(dim=1) > 1e-4 * start.norm(dim=1).max())
-        guess = prior[1:].clamp(min=NEVER).log()
+        # From here on the fixed classes are one, with the label -1.
+        labels = (labels - fixed_classes).clamp(min=-1)
+        priors = rows.sum((labels + 1).bincount(share[0].double(), len(start) + 1).double()).to(rows.dtype)
+        fixed_prior, prior = priors[0], priors[1:]
+        free = prior > 0
+        tied = _tied_rows(start, free, has_fixed=fixed is not None)
+
+        # A row that the anchor does not give starts with the bias that makes its class as likely as its prior.
+        first_bias = prior.clamp(min=NEVER).log()
         if fixed is not None:
-            guess += rows.sum(share[0] @ fixed) - (prior[0].log() if prior[0] else 0)
-        start[:, -1] = start[:, -1].where(anchored, guess) * bias
-        # A softmax ignores what all rows share, unless some stay put: then the others must not leave them behind.
-        tied = free & old if (old & ~free).any() else free & (fixed is None)
+            mean_fixed = rows.sum(share[0] @ fixed)
+            first_bias += mean_fixed - fixed_prior.log() if fixed_prior > 0 else mean_fixed
+        start[:, -1] = torch.where(start.any(1), start[:, -1], first_bias) if bias else 0
         objective = Objective(rows, labels[None], share, fixed, start[None], free, tied, bias=bias)
         return _solve(objective, l2, folds, labels + 1, tol)
 
@@ -108,30 +100,84 @@ def fit_logistic(
         y = columns.values.T
         rows.require(((y == 0) | (y == 1)).all(), "The targets must be 0, 1, or NaN where missing.")
         share = shares(rows, weight, columns.known)
-        positive, negative = (rows.sum((share * side).sum(1)).clamp(min=NEVER) for side in (y, 1 - y))
+        positive = rows.sum((share * y).sum(1)).clamp(min=NEVER)
+        negative = rows.sum((share * (1 - y)).sum(1)).clamp(min=NEVER)
         start = y.new_zeros(len(y), 1, rows.width + 1)
-        start[:, 0, -1] = (positive / negative).log() * bias
-        # A sigmoid is a softmax against a fixed logit of zero.
+        if bias:
+            start[:, 0, -1] = (positive / negative).log()
+
+        # A sigmoid is a softmax of one free class against a fixed logit of zero, which has the label -1.
+        labels = y.long().contiguous() - 1
         free = torch.ones(1, dtype=torch.bool, device=rows.device)
-        labels, zero = y.long().contiguous() - 1, y.new_zeros(len(rows))
-        objective = Objective(rows, labels, share, zero, start, free, ~free, bias=bias)
-        rarest = (y / positive[:, None]).max(0)
-        return _solve(objective, l2, folds, (rarest.indices + 1) * (rarest.values > 0), tol)
+        objective = Objective(rows, labels, share, y.new_zeros(len(rows)), start, free, tied=~free, bias=bias)
+        # An example's stratum is its rarest positive target, counted from one, or zero if it has none.
+        rarity, rarest = (y / positive[:, None]).max(0)
+        return _solve(objective, l2, folds, torch.where(rarity > 0, rarest + 1, 0), tol)
 
 
 def _solve(objective: Objective, l2: float | None, folds: Tensor | None, strata: Tensor, tol: float) -> nn.Linear:
-    start = objective.anchor[None]
+    centred = without_offsets(objective)
+    start = centred.anchor[None]
     if l2 is None:
-        l2, start = cross_validate(objective, folds, strata)
-    found = minimise(objective, start, l2, tol).at.flatten(0, 2)
+        l2, start = cross_validate(centred, folds, strata)
+    found = minimise(centred, start, l2, tol).parameters[0]
+    if centred is not objective:
+        found = with_offsets(found, centred, objective)
+    found = found.flatten(0, 1)
     return as_linear(found[:, :-1], found[:, -1], float(l2))
+
+
+def _class_ids(rows: Rows, labels: Tensor) -> Tensor:
+    labels = rows.aligned("labels", labels)
+    are_whole = not labels.is_floating_point() or bool((labels == labels.round()).all())
+    rows.require(
+        labels.ndim == 1 and are_whole,
+        "The labels must be class ids, one for each example. For several targets use fit_logistic.",
+    )
+    return labels.long()
+
+
+def _count_classes(rows: Rows, labels: Tensor, classes: int | None, fixed: int, anchor: Tensor | None) -> int:
+    """The number of classes, the ``fixed`` ones included, once the labels and the anchor are known to agree with it."""
+    if classes is None and anchor is not None:
+        classes = fixed + len(anchor)
+    if classes is None:
+        largest_by_rank, _ = rows.gather(labels.topk(min(1, len(labels))).values)
+        classes = max(int(largest_by_rank.max()), fixed) + 1
+    rows.require(
+        ((labels >= 0) & (labels < classes)).all(),
+        f"A label is outside 0 to {classes - 1}. Correct it, or set classes= to the number of classes.",
+    )
+    if classes <= fixed or (anchor is not None and len(anchor) != classes - fixed):
+        raise ExtendError(
+            f"{classes} classes, {fixed} of them fixed, leave {classes - fixed} rows to fit. "
+            "There must be at least one, and an anchor must have that many."
+        )
+    return classes
+
+
+def _weight_by_example(rows: Rows, weight: Tensor, labels: Tensor, classes: int) -> Tensor:
+    weight = torch.as_tensor(weight, device=rows.device)
+    # The ranks decide together: one of them may hold as many examples as there are classes.
+    ranks_that_differ = rows.sum(torch.tensor(int(weight.shape != labels.shape)))
+    is_by_class = ranks_that_differ > 0 and weight.shape == (classes,)
+    return weight[labels] if is_by_class else weight
+
+
+def _tied_rows(anchor: Tensor, free: Tensor, has_fixed: bool) -> Tensor:
+    """The rows whose changes must sum to zero, because a softmax ignores what all its rows share."""
+    is_mean_row = (anchor - anchor.mean(0)).norm(dim=1) <= SAME_ROW * anchor.norm(dim=1).max()
+    old = anchor.any(1) & ~is_mean_row
+    if (old & ~free).any():  # Some old rows stay put, and the others must not leave them behind.
+        return old & free
+    return torch.zeros_like(free) if has_fixed else free
 
 
 def _pooled(rows: Rows, logits: Tensor) -> tuple[Tensor, int]:
     """The fixed logits' log-sum-exp, which is all that the other rows' gradient sees of them, and their number."""
     logits = rows.aligned("fixed_logits", logits)
     rows.require(logits.ndim == 2, "fixed_logits must be (examples, fixed classes).")
-    pooled = torch.cat([part.to(rows.dtype).logsumexp(1) for part in logits.split(4096)])
+    pooled = torch.cat([part.to(rows.dtype).logsumexp(1) for part in logits.split(POOLED_ROWS)])
     rows.require(pooled.isfinite().all(), "fixed_logits holds NaN or infinite values. Check the model's inputs.")
     return pooled, logits.shape[1]
 
@@ -141,5 +187,5 @@ def _parameters(rows: Rows, anchor: Tensor | nn.Linear) -> Tensor:
     weights, bias = (anchor, None) if isinstance(anchor, Tensor) else (anchor.weight, anchor.bias)
     if weights.ndim != 2 or weights.shape[1] != rows.width or not weights.isfinite().all():
         raise ExtendError(f"The anchor must be finite and (classes, {rows.width}); it is {tuple(weights.shape)}.")
-    last = weights.new_zeros(len(weights)) if bias is None else bias
-    return torch.cat([weights, last[:, None]], 1).to(rows.device, rows.dtype)
+    last_column = weights.new_zeros(len(weights)) if bias is None else bias
+    return torch.cat([weights, last_column[:, None]], 1).to(rows.device, rows.dtype)

@@ -28,6 +28,8 @@ def case_shards_give_the_result_of_one_process(folder):
             {"fixed_logits": torch.randn(200, 2), "weight": torch.rand(200), "folds": y * 0 + torch.arange(200)},
         ),
         (fit_logistic, x, hot, {}),
+        (fit_softmax, x + 300, y, {"fixed_logits": torch.randn(200, 2) + 300}),
+        (fit_ridge, x, hot.double() + 1.7e9, {}),
         (fit_ridge, x, hot, {}),
         (fit_ridge, wide, hot, {}),
         (fit_ridge, x, hot, {"weight": torch.rand(200) * (1 + y)}),
