@@ -61,19 +61,11 @@ def find_classifier(survey: Survey, io: ModelIO) -> Classifier:
     if not 2 <= scores.ndim <= 4:
         raise ExtendError(f"The scores have the shape {tuple(scores.shape)}; a classifier gives one per class.")
     classes = scores.shape[class_axis(scores)]
-    modules: dict[str, Any] = dict(survey.model.named_modules())
-    if io.classifier is not None:
-        survey.require(io.classifier)
-    names = [
-        name
-        for name in ([io.classifier] if io.classifier is not None else reversed(survey.points))
-        if name in modules and is_linear(modules[name]) and len(modules[name].weight) == classes
-        if not survey.problem(name)
-    ]
+    names = _candidates(survey, io, classes)
     output, outputs = survey.read(names)
     scores = io.get_scores(output)  # of the same pass, in case the model does not repeat itself
-    routes = {name: _route(outputs[name], scores) for name in names}
-    for name, route in routes.items():
+    for name in names:
+        route = _route(outputs[name], scores)
         if route is not None:
             return Classifier(name, classes, route)
     if not names:
@@ -94,14 +86,29 @@ def find_classifier(survey: Survey, io: ModelIO) -> Classifier:
     return Classifier(names[0], classes, "indirect")
 
 
+def _candidates(survey: Survey, io: ModelIO, classes: int) -> list[str]:
+    """The layers that run once and have a row for each class, last first; of the named one alone, if there is one."""
+    names = list(reversed(survey.points))
+    if io.classifier is not None:
+        survey.require(io.classifier)
+        names = [io.classifier]
+    modules: dict[str, Any] = dict(survey.model.named_modules())
+    linear = [name for name in names if name in modules and is_linear(modules[name])]
+    return [name for name in linear if len(modules[name].weight) == classes and not survey.problem(name)]
+
+
 def _route(output: Tensor, scores: Tensor) -> Route | None:
     if _close(output, scores):
         return "direct"
     if _close(resized(output, scores), scores):
         return "resized"
-    if output.ndim == 3 and scores.ndim == 2 and (output == scores[:, None]).all(2).any(1).all():
-        return "picked"
-    return "indirect" if _close(output.log_softmax(class_axis(output)), scores) else None
+    if output.ndim == 3 and scores.ndim == 2:
+        token_gives_scores = (output == scores[:, None]).all(2)
+        if token_gives_scores.any(1).all():
+            return "picked"
+    if _close(output.log_softmax(class_axis(output)), scores):
+        return "indirect"
+    return None
 
 
 def _softmax(output: Tensor) -> Tensor:
@@ -120,8 +127,10 @@ def last_features(survey: Survey, classifier: Classifier | None) -> str:
         return classifier.name + INPUT
     if survey.problem(""):
         return survey.layers()[-1]
-    modules, shape = dict(survey.model.named_modules()), survey.points[""].shape or ()
-    for name in reversed(survey.points):  # a head with a softmax or another function after it, or one of several
+    modules = dict(survey.model.named_modules())
+    shape = survey.points[""].shape or ()
+    # The model may still have a head, with a softmax or another function after it, or one of several.
+    for name in reversed(survey.points):
         fits = len(shape) <= 2 and survey.points[name].shape in (shape, (*shape, 1))
         if fits and isinstance(modules.get(name), nn.Linear) and not survey.problem(name):
             return name + INPUT

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Inputs
+from ..logs import give_up
 from ..torch_internals import own_buffers, own_parameters
 from .copying import deep_copy
 from .modes import evaluating
@@ -46,50 +47,74 @@ def run_above(
             return forward
         value = recorded[name if name in recorded else cut["recorded"][-1]].clone()
         length = cut["skipped"][name]
-        return lambda *args, **kwargs: (value, *[None] * (length - 1)) if length else value
+        output = (value, *[None] * (length - 1)) if length else value
+        return lambda *args, **kwargs: output
 
     # A tracer cannot be left by an exception, and drops the unused head by itself.
-    return taps.record(model, inputs, [until], stop=not torch.compiler.is_compiling(), swap=stand_in)[1][until]
+    _, found = taps.record(model, inputs, [until], stop=not torch.compiler.is_compiling(), swap=stand_in)
+    return found[until]
 
 
 def find_cut(survey: Survey, before: str, until: str) -> Cut:
     """The cut after the last block that ends by the tap ``before``; or none, if it would change ``until`` at all."""
+    layers = _layers_below(survey, before)
+    if not layers:
+        return Cut(skipped={}, recorded=[])
+    skipped = {name: survey.points[name].length for name in layers}
+    with evaluating(survey.model), tapped(survey.model, [*layers, until]) as taps:
+        trial = _Trial(survey, taps, skipped, until)
+        # Most networks need only the last layer's output; some also the first's, such as its embeddings.
+        last = layers[-1:]
+        first_and_last = list(dict.fromkeys([layers[0], layers[-1]]))
+        for recorded in (last, first_and_last):
+            if trial.problem(recorded) is None:
+                return Cut(skipped=skipped, recorded=recorded)
+
+        problem = trial.problem(layers)
+        if problem is not None:
+            give_up(f"skipping the frozen layers up to {layers[-1]!r}, which will run in every step", problem)
+            return Cut(skipped={}, recorded=[])
+        recorded = layers
+        for name in layers[:-1]:
+            fewer = [other for other in recorded if other != name]
+            if trial.problem(fewer) is None:
+                recorded = fewer
+        return Cut(skipped=skipped, recorded=recorded)
+
+
+def _layers_below(survey: Survey, before: str) -> list[str]:
+    """The outermost layers that have ended with the last block that ends by the tap ``before``, in their order."""
     order = {tap: position for position, tap in enumerate(survey.points)}
     blocks = [name for name in survey.layers() if order[name] <= order[before] and not name.endswith(INPUT)]
     if not blocks:
-        return Cut(skipped={}, recorded=[])
+        return []
     ended = [tap for tap in order if order[tap] <= order[blocks[-1]] and not tap.endswith(INPUT)]
-    ended = [name for name in ended if not survey.problem(name)]
-    outermost = [name for name in ended if not any(name.startswith(other + ".") for other in ended)]
-    skipped = {name: survey.points[name].length for name in outermost}
-    # A second batch size, so that a cut cannot pass by an accident of shapes.
-    trials = [survey.inputs, survey.inputs.rows([-1, 0, -1])]
-    with evaluating(survey.model), tapped(survey.model, [*skipped, until]) as taps:
-        truths = [
-            taps.record(survey.model, inputs.map(torch.clone), [*skipped, until], stop=True)[1] for inputs in trials
-        ]
+    readable = [name for name in ended if not survey.problem(name)]
+    return [name for name in readable if not any(name.startswith(other + ".") for other in readable)]
 
-        def holds(recorded: list[str]) -> bool:
-            cut = Cut(skipped=skipped, recorded=recorded)
+
+class _Trial:
+    """Tries cuts that skip the same layers against the whole network's value at ``until``."""
+
+    def __init__(self, survey: Survey, taps: Taps, skipped: dict[str, int], until: str) -> None:
+        self.model, self.taps, self.skipped, self.until = survey.model, taps, skipped, until
+        self.passes: list[tuple[Inputs, dict[str, Tensor]]] = []
+        # There is a second batch size, so that a cut cannot pass by an accident of shapes.
+        for inputs in (survey.inputs, survey.inputs.rows([-1, 0, -1])):
+            _, found = taps.record(self.model, inputs.map(torch.clone), [*skipped, until], stop=True)
+            self.passes.append((inputs, found))
+
+    def problem(self, recorded: list[str]) -> str | None:
+        """Why these layers' outputs cannot stand for all the skipped ones, if they cannot."""
+        cut = Cut(skipped=self.skipped, recorded=recorded)
+        for inputs, found in self.passes:
+            stored = {name: found[name] for name in recorded}
             try:
-                return all(
-                    torch.equal(
-                        run_above(
-                            taps, survey.model, inputs.map(torch.clone), cut, {n: truth[n] for n in recorded}, until
-                        ),
-                        truth[until],
-                    )
-                    for inputs, truth in zip(trials, truths, strict=True)
-                )
-            except Exception:  # the base's own code, given a stand-in of the wrong shape or kind
-                return False
-
-        for recorded in (outermost[-1:], list(dict.fromkeys([outermost[0], outermost[-1]]))):
-            if holds(recorded):
-                return Cut(skipped=skipped, recorded=recorded)
-        if not holds(recorded := outermost):
-            return Cut(skipped={}, recorded=[])
-        for name in outermost[:-1]:
-            if holds(fewer := [other for other in recorded if other != name]):
-                recorded = fewer
-        return Cut(skipped=skipped, recorded=recorded)
+                value = run_above(self.taps, self.model, inputs.map(torch.clone), cut, stored, self.until)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # The base's own code may raise anything at a stand-in of the wrong kind.
+                return f"without them the model raised {error!r:.200}"
+            if not torch.equal(value, found[self.until]):
+                return f"without them {self.until!r} changes"
+        return None

@@ -51,7 +51,9 @@ def trace(model: nn.Module, layers: Sequence[str], batches: Iterable[Inputs]) ->
     parameter_bits = {id(x): bits[name] for name, x in tensors.items()}
     protected = {id(model.get_submodule(name)): name for name in layers}
     flow = _Flow({bits[name]: x for name, x in tensors.items()})
-    by_gradient, by_data, by_python = (dict.fromkeys(layers, 0) for _ in range(3))
+    by_gradient = dict.fromkeys(layers, 0)
+    by_data = dict.fromkeys(layers, 0)
+    by_python = dict.fromkeys(layers, 0)
     ran: set[str] = set()
 
     def listener(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,7 +65,8 @@ def trace(model: nn.Module, layers: Sequence[str], batches: Iterable[Inputs]) ->
         outputs = list(tensors_in(output).values())
         for x in outputs:
             flow.carried[x] = flow.carried.get(x, 0) | bits[name]
-        if (layer := protected.get(id(modules[name]))) is not None:
+        layer = protected.get(id(modules[name]))
+        if layer is not None:
             by_gradient[layer] |= _union(parameter_bits.get(id(leaf), 0) for leaf in _leaves(outputs))
             by_data[layer] |= _union(map(flow.read, outputs))
             by_python[layer] |= flow.escaped
@@ -82,12 +85,14 @@ def trace(model: nn.Module, layers: Sequence[str], batches: Iterable[Inputs]) ->
         (by_python, "reached Python before {!r} ended"),
     ):
         for layer, sources in found.items():
-            reasons = {name: reason.format(layer) for name, bit in bits.items() if sources & bit} | reasons
+            for name, bit in bits.items():
+                if sources & bit:
+                    reasons.setdefault(name, reason.format(layer))
     return Dependencies(
-        {name: reasons[name] for name in tensors if name in reasons},
-        modules.keys() & reasons.keys(),
-        {name for name in tensors if flow.used & bits[name] or name in reasons},
-        ran,
+        tensors={name: reasons[name] for name in tensors if name in reasons},
+        modules=modules.keys() & reasons.keys(),
+        used={name for name in tensors if flow.used & bits[name] or name in reasons},
+        ran=ran,
     )
 
 
@@ -102,7 +107,8 @@ class _Flow(TorchDispatchMode):
         self.ranges: dict[StorageWeakRef | None, list[tuple[int, int, int]]] = defaultdict(list)
         self.used = self.escaped = 0
         for bit, x in sources.items():
-            if (storage := _storage(x)) is None:
+            storage = _storage(x)
+            if storage is None:
                 self.carried[x] = bit
             else:
                 self.ranges[storage].append((*_extent(x), bit))
@@ -130,8 +136,9 @@ class _Flow(TorchDispatchMode):
         # A view reads nothing yet. Some that the schema calls views, such as reshape, may copy.
         viewing = func.is_view and all(_storage(x) in storages for x in outputs)
         bits = _union(self.carried.get(x, 0) if viewing else self.read(x) for x in inputs)
-        for x in [*_written(func, args, kwargs), *(x for x in outputs if _storage(x) not in storages)]:
-            if (storage := _storage(x)) is not None:
+        fresh = [x for x in outputs if _storage(x) not in storages]
+        for storage in map(_storage, [*_written(func, args, kwargs), *fresh]):
+            if storage is not None:
                 self.stored[storage] = self.stored.get(storage, 0) | bits
         for x in outputs:
             self.carried[x] = self.carried.get(x, 0) | bits
@@ -144,14 +151,17 @@ class _Flow(TorchDispatchMode):
 
     def _forget(self, x: Tensor) -> None:
         """What a scratch buffer held before it was overwritten cannot matter."""
-        if (storage := _storage(x)) in self.ranges and x.is_contiguous():
-            start, end = _extent(x)
-            parts = [
-                part
-                for low, high, bit in self.ranges[storage]
-                for part in ((low, min(high, start), bit), (max(low, end), high, bit))
-            ]
-            self.ranges[storage] = [part for part in parts if part[0] < part[1]]
+        storage = _storage(x)
+        if storage not in self.ranges or not x.is_contiguous():
+            return
+        start, end = _extent(x)
+        remaining = []
+        for low, high, bit in self.ranges[storage]:
+            if low < start:
+                remaining.append((low, min(high, start), bit))
+            if high > end:
+                remaining.append((max(low, end), high, bit))
+        self.ranges[storage] = remaining
 
 
 class _Exits(TorchFunctionMode):
@@ -171,6 +181,7 @@ def _storage(x: Tensor) -> StorageWeakRef | None:
 
 
 def _extent(x: Tensor) -> tuple[int, int]:
+    """The range of bytes that the tensor spans in its storage."""
     start = int(x.storage_offset())
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return start * x.element_size(), (start + last + 1) * x.element_size()
@@ -187,7 +198,8 @@ def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     waiting: list[Any] = [x.grad_fn for x in outputs]
     seen = {None}
     while waiting:
-        if (node := waiting.pop()) not in seen:
+        node = waiting.pop()
+        if node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable"):

@@ -28,17 +28,20 @@ def digest(tensors: Iterable[Tensor]) -> str:
 def example_keys(inputs: Inputs) -> Tensor:
     """A number for each example's content, whatever its batch and its padding."""
     size, mask = inputs.size, inputs.mask
-    real = None if mask is None or mask.ndim != 2 else (mask != 0).cpu().numpy()
+    is_real = None if mask is None or mask.ndim != 2 else (mask != 0).cpu().numpy()
     states = [xxhash.xxh3_64() for _ in range(size)]
-    columns = inputs.args, [inputs.kwargs[name] for name in sorted(inputs.kwargs)]
-    for tensor in Inputs(columns, {}).tensors:
+    in_fixed_order = Inputs((inputs.args, [inputs.kwargs[name] for name in sorted(inputs.kwargs)]), {})
+    for tensor in in_fixed_order.tensors:
         if tensor.shape[:1] != (size,) or not tensor.numel():
             continue
-        padded = real is not None and tensor.shape[:2] == real.shape
-        rows = raw_bytes(tensor).reshape(*tensor.shape[: 2 if padded else 1], -1)
-        for index, state in enumerate(states):
-            state.update((rows[index][real[index]] if padded else rows[index]).data)  # type: ignore[index]
-    return torch.tensor([state.intdigest() >> 1 for state in states])
+        if is_real is not None and tensor.shape[:2] == is_real.shape:
+            tokens = raw_bytes(tensor).reshape(*is_real.shape, -1)
+            rows = [row[real] for row, real in zip(tokens, is_real, strict=True)]
+        else:
+            rows = list(raw_bytes(tensor).reshape(size, -1))
+        for state, row in zip(states, rows, strict=True):
+            state.update(row.data)
+    return torch.tensor([state.intdigest() >> 1 for state in states])  # Shifted, so that it fits a signed integer.
 
 
 def fingerprint(state: Mapping[str, object]) -> str:

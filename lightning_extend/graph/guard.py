@@ -30,7 +30,8 @@ class Guard:
     def check(self) -> None:
         # Outputs first, so that a buffer which the forward writes is seen and named.
         outputs = _moved(self._outputs, self.outputs())
-        if tensors := _moved(self._tensors, self.tensors()):
+        tensors = _moved(self._tensors, self.tensors())
+        if tensors:
             raise OutputMovedError(
                 f"The old outputs depend on {listing(tensors)}, which changed during fit. Look for a callback or an "
                 "optimizer that edits weights, a change of precision, or a forward that writes to it in eval mode."

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import ExtendError
-from ..torch_internals import own_children, with_tables, without_compile_wrapper
+from ..torch_internals import without_compile_wrapper
 from .copying import deep_copy
 
 
@@ -57,17 +57,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-@contextmanager
-def restored(model: nn.Module) -> Iterator[list[nn.Module]]:
-    """Undoes a forward pass's swap of layers, as BigBird's on a short text. The list then has those who swapped."""
-    before = [(module, dict(vars(module)), dict(own_children(module))) for module in model.modules()]
-    changed: list[nn.Module] = []
-    yield changed
-    changed += [module for module, _, children in before if own_children(module) != children]
-    for module, state, children in before if changed else ():
-        vars(module).update(with_tables(state, children=children))
 
 
 def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import ExtendError
 from .modes import evaluating, private_copy
 from .survey import Survey
-from .taps import layer_of
+from .taps import INPUT, layer_of
 
 NARROWEST = 16  # hidden units, so that a layer on a grey image or a single score can still bend it
 
@@ -33,24 +33,22 @@ class Residual(nn.Module):
 
     def __init__(self, shape: Shape, block: nn.Module | None = None) -> None:
         super().__init__()
-        width, hidden = shape["width"], max(shape["width"], NARROWEST)
-        self.own, self.axis = block is not None, None if shape["spatial"] else shape["axis"]
+        self.own = block is not None
+        self.axis = None if shape["spatial"] else shape["axis"]
         self.scalar = shape["axis"] is None
         if block is not None:
-            self.branch, self.gate = private_copy(block), nn.Parameter(torch.tensor(shape["gate"]))
+            self.branch = private_copy(block)
+            self.gate = nn.Parameter(torch.tensor(shape["gate"]))
         else:
-            first = nn.Conv2d(width, hidden, 3, padding=1) if shape["spatial"] else nn.Linear(width, hidden)
-            last = nn.Conv2d(hidden, width, 1) if shape["spatial"] else nn.Linear(hidden, width)
-            for parameter in last.parameters():
-                nn.init.zeros_(parameter)
-            self.branch = nn.Sequential(first, nn.GELU(), last)
+            self.branch = _zero_branch(shape["width"], shape["spatial"])
             self.register_buffer("scale", torch.ones(()))
         self.to(getattr(torch, shape["dtype"]))
 
     def adapt(self, value: Tensor) -> None:
         """Makes the built-in branch work in units of ``value``'s size, so that one learning rate suits every place."""
         if not self.own:
-            self.scale.fill_(float(value.double().square().mean().sqrt()) or 1.0)
+            size = float(value.cpu().double().square().mean().sqrt())
+            self.scale.fill_(size or 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.own:
@@ -63,6 +61,15 @@ class Residual(nn.Module):
         else:
             y = self.branch(y)
         return x + self.scale * y.to(x.dtype)
+
+
+def _zero_branch(width: int, spatial: bool) -> nn.Module:
+    hidden = max(width, NARROWEST)
+    first = nn.Conv2d(width, hidden, 3, padding=1) if spatial else nn.Linear(width, hidden)
+    last = nn.Conv2d(hidden, width, 1) if spatial else nn.Linear(hidden, width)
+    for parameter in last.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(first, nn.GELU(), last)
 
 
 def plan_residual(survey: Survey, place: str, value: Tensor, block: nn.Module | None) -> Shape:
@@ -86,10 +93,12 @@ def _channel_axis(survey: Survey, place: str, value: Tensor) -> int | None:
         return -1 if flipped else 1
     # A signal that no convolution has seen yet shows its layout by the one that reads it.
     taps = list(survey.points)
-    later = (survey.model.get_submodule(layer_of(tap)) for tap in taps[taps.index(place) :] if tap != layer_of(tap))
-    reader = next((layer for layer in later if isinstance(layer, nn.Linear | nn.Conv1d)), None)
-    read = isinstance(reader, nn.Conv1d) and reader.in_channels == value.shape[1] != value.shape[2]
-    return 1 if flipped or read else -1
+    later_inputs = [tap for tap in taps[taps.index(place) :] if tap.endswith(INPUT)]
+    later_layers = (survey.model.get_submodule(layer_of(tap)) for tap in later_inputs)
+    reader = next((layer for layer in later_layers if isinstance(layer, nn.Linear | nn.Conv1d)), None)
+    _, first, second = value.shape
+    is_read_by_channel = isinstance(reader, nn.Conv1d) and reader.in_channels == first and first != second
+    return 1 if flipped or is_read_by_channel else -1
 
 
 def _first_gate(block: nn.Module, place: str, value: Tensor) -> float:
@@ -104,4 +113,5 @@ def _first_gate(block: nn.Module, place: str, value: Tensor) -> float:
     if not isinstance(output, Tensor) or output.shape != value.shape:
         found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise ExtendError(f"{wanted}, but it returned {found}.")
-    return float(not output.any() and bool(value.any()))
+    starts_at_zero = not output.any() and bool(value.any())
+    return 1.0 if starts_at_zero else 0.0

@@ -23,7 +23,8 @@ from .residual import Residual, Shape, plan_residual
 from .survey import CONTAINERS, Survey
 from .taps import INPUT, find_layer, layer_of, tapped
 
-Outputs = Callable[[Any], Sequence[Tensor]]
+# It picks from what a model returns the tensors that a new layer must be able to change.
+PickOutputs = Callable[[Any], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,26 @@ def all_outputs(output: Any) -> list[Tensor]:
 
 
 def insert(
-    model: nn.Module, after: str | None, inputs: Inputs, block: nn.Module | None = None, outputs: Outputs = all_outputs
+    model: nn.Module,
+    after: str | None,
+    inputs: Inputs,
+    block: nn.Module | None = None,
+    outputs: PickOutputs = all_outputs,
 ) -> Insertion:
     """Inserts in place, and checks that no output moved and that ``outputs`` give the new layer a gradient."""
     inputs = inputs.map(lambda x: x.to(device_of(model)))
     survey = Survey(model, inputs)
     place = _place(survey, after, outputs)
-    value = survey.read([place])[1][place]
+    _, found = survey.read([place])
+    value = found[place]
     before = _outputs(model, inputs)
     with torch.inference_mode(False):
         shape = plan_residual(survey, place, value, block)
         insertion = Insertion(place, _free_name(model, place), shape)
         attach(model, insertion, block).adapt(value)
     now = _outputs(model, inputs)
-    if moved := [key or "output" for key, x in before.items() if not torch.equal(x, now[key])]:
+    moved = [key or "output" for key, x in before.items() if not torch.equal(x, now[key])]
+    if moved:
         raise ExtendError(
             f"A layer after {place!r} would change {listing(moved)}. Look for values that are not finite, or for "
             f"randomness that eval mode leaves on; or choose another place, such as {_choices(survey, outputs)}."
@@ -88,7 +95,7 @@ def attach(model: nn.Module, insertion: Insertion, block: nn.Module | None = Non
     return layer
 
 
-def places(survey: Survey, taps: Sequence[str], outputs: Outputs = all_outputs) -> list[str]:
+def places(survey: Survey, taps: Sequence[str], outputs: PickOutputs = all_outputs) -> list[str]:
     """Those of ``taps`` that can take a layer: they run once, on floats, and ``outputs`` have a gradient there."""
     taps = [tap for tap in taps if _problem(survey, tap) is None]
     with torch.inference_mode(False):
@@ -117,7 +124,7 @@ def reached(run: Callable[[Inputs], Sequence[Tensor]], inputs: Inputs, leaves: S
         return [gradient is not None for gradient in torch.autograd.grad(totals, leaves, allow_unused=True)]
 
 
-def _place(survey: Survey, after: str | None, outputs: Outputs) -> str:
+def _place(survey: Survey, after: str | None, outputs: PickOutputs) -> str:
     if after is None:
         after = next((tap for tap in survey.points if layer_of(tap)), INPUT)
     if not isinstance(after, str):
@@ -137,7 +144,7 @@ def _problem(survey: Survey, tap: str) -> str | None:
     return survey.problem(tap)
 
 
-def _choices(survey: Survey, outputs: Outputs) -> str:
+def _choices(survey: Survey, outputs: PickOutputs) -> str:
     return listing(places(survey, survey.layers(), outputs), 40) or "none"
 
 
@@ -151,11 +158,13 @@ def _free_name(model: nn.Module, place: str) -> str:
     path = [layer_of(place)]
     holder = find_layer(model, path[0])
     while isinstance(holder, CONTAINERS) and len(holder):
-        name, holder = list(own_children(holder).items())[0 if place.endswith(INPUT) else -1]
+        children = list(own_children(holder).items())
+        name, holder = children[0] if place.endswith(INPUT) else children[-1]
         path.append(name)
     if isinstance(holder, CONTAINERS):
         raise ExtendError(f"{'.'.join(path)!r} is an empty container. Choose the layer before it.")
-    path.append(next(name for name in map("inserted_{}".format, count()) if not hasattr(holder, name)))
+    names = (f"inserted_{number}" for number in count())
+    path.append(next(name for name in names if not hasattr(holder, name)))
     return ".".join(filter(None, path))
 
 

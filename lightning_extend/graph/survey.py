@@ -45,8 +45,8 @@ class Survey:
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model, self.inputs = model, inputs
         self.points: dict[str, Point] = {}
-        self._last: tuple[nn.Module, tuple[int, ...]] | None = None
-        self._numbers = WeakIdKeyDictionary()
+        self._last_weighted: tuple[nn.Module, tuple[int, ...]] | None = None
+        self._tensor_numbers = WeakIdKeyDictionary()
         with evaluating(model), tapped(model, [name for name, _ in model.named_modules()]) as taps:
             self.output = taps.listen(model, inputs, self._listen)
 
@@ -55,7 +55,7 @@ class Survey:
         output = forward(*args, **kwargs)
         layer = self.model.get_submodule(name)
         if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) and isinstance(output, Tensor) and not output.is_nested:
-            self._last = layer, tuple(output.shape)
+            self._last_weighted = layer, tuple(output.shape)
         self._see(name, output)
         return output
 
@@ -64,22 +64,23 @@ class Survey:
         point = self.points.setdefault(tap, Point())
         point.calls += 1
         if tensor is not None:
-            point.shape, point.floating = tuple(tensor.shape), tensor.is_floating_point()
+            point.shape = tuple(tensor.shape)
+            point.floating = tensor.is_floating_point()
             point.flipped = self._flipped(point.shape)
             point.length = len(value) if isinstance(value, tuple) else 0
-            point.tensor = self._numbers.setdefault(tensor, len(self.points))
+            point.tensor = self._tensor_numbers.setdefault(tensor, len(self.points))
             point.edits = edit_count(tensor)
 
     def _flipped(self, shape: tuple[int, ...]) -> bool:
         """Read from the output of the last weight layer, whose channel axis is known."""
-        if self._last is None or len(shape) < 3:
+        if self._last_weighted is None or len(shape) < 3:
             return False
-        layer, given = self._last
+        layer, its_shape = self._last_weighted
         if len(shape) == 3:
-            return isinstance(layer, nn.Conv1d) and shape[1] == given[1]
+            return isinstance(layer, nn.Conv1d) and shape[1] == its_shape[1]
         if isinstance(layer, nn.Linear):  # a gate such as squeeze-and-excitation works on vectors, and tells nothing
-            return len(given) > 2 and shape[-1] == given[-1] and shape[1] != given[-1]
-        return shape != given and shape[1:] == (*given[2:], given[1])
+            return len(its_shape) > 2 and shape[-1] == its_shape[-1] and shape[1] != its_shape[-1]
+        return shape != its_shape and shape[1:] == (*its_shape[2:], its_shape[1])
 
     def problem(self, tap: str) -> str | None:
         """Why a tap cannot be read, if it cannot."""
@@ -90,7 +91,9 @@ class Survey:
             return f"runs {point.calls} times in one forward pass"
         if not point.shape or not point.floating:
             return "gives no floating-point tensor"
-        return "does not have one row per example" if point.shape[0] != self.inputs.size else None
+        if point.shape[0] != self.inputs.size:
+            return "does not have one row per example"
+        return None
 
     def require(self, tap: str) -> Point:
         find_layer(self.model, layer_of(tap))
@@ -106,10 +109,12 @@ class Survey:
             names = []
             for name, child in module.named_children():
                 name = prefix + name
-                coarse = isinstance(child, CONTAINERS) or _has_stack(child) or 2 * _weights(child) > total
-                inner = expand(name + ".", child) if coarse or self.problem(name) else []
+                is_coarse = isinstance(child, CONTAINERS) or _has_stack(child) or 2 * _weights(child) > total
+                if is_coarse or self.problem(name):
+                    names += expand(name + ".", child)
                 # A block's own output, with its residual sum, is no child's output.
-                names += inner + [name] * (not self.problem(name))
+                if not self.problem(name):
+                    names.append(name)
             return names
 
         chosen = set(expand("", self.model))

@@ -210,6 +210,10 @@ def _observe(model: nn.Module, recipe: Recipe, taps: Sequence[str]) -> dict[str,
 
 
 def _sketch(name: str, tensor: Tensor) -> Sketch:
+    if tensor.is_nested:
+        tensor = tensor.to_padded_tensor(0)
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     rows = ROWS if tensor.shape[:1] == (ROWS,) else 1
