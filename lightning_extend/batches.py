@@ -1,7 +1,7 @@
 """How a batch reaches a model, and where the scores are in what comes back."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -147,9 +147,9 @@ class ModelIO:
         signature = _signature(model)
         if _has_mask(batch) and "attention_mask" in signature.names and self.target in (None, 2, -1):
             return Inputs((batch[0],), {"attention_mask": batch[1]})
-        if _has_index(batch) and self.target in (None, 1):
-            if isinstance(batch[0], Mapping | tuple | list) or signature.required <= 1:
-                return bind(model, batch[0])
+        fills_forward = isinstance(batch[0], Mapping | tuple | list) or signature.required <= 1
+        if _has_index(batch) and fills_forward and self.target in (None, 1):
+            return bind(model, batch[0])
         raise ExtendError(
             f"A batch has {len(batch)} items, not (inputs, target), and they are not clearly (inputs, target, index) "
             "or (input_ids, attention_mask, labels). Set io=ModelIO(inputs=..., target=...) to their positions."
@@ -261,6 +261,13 @@ def one_loader(loaders: Any) -> Any:
     if isinstance(several, list | tuple) and all(isinstance(loader, DataLoader) for loader in several):
         return chain.from_iterable(several)
     return loaders
+
+
+def peek(batches: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
+    """The first batch, or None if there is none, and all the batches."""
+    rest = iter(batches)
+    first = next(rest, None)
+    return first, rest if first is None else chain([first], rest)
 
 
 def tensors_in(output: Any) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Which rows of the labelled history really belong to a new class."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,22 +9,21 @@ from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
 from ..activations.store import MEMORY, Store
-from ..batches import ModelIO
+from ..batches import ModelIO, peek
 from ..errors import ExtendError
 from ..graph.classifier import find_classifier, last_features
-from ..graph.modes import device_of, evaluating, full_precision, unwrapped
+from ..graph.modes import full_precision
 from ..graph.pooling import pool
 from ..graph.survey import Survey, canonical
-from ..graph.taps import tapped
-from ..metrics.scores import check_labels
 from ..model.extended import ExtendedModel
 from ..model.names import class_names_of
 from ..reporting.result import Result, Table, class_labels, shorten
 from ..reporting.terminal import progress
 from ..solvers.rows import Rows
 from ..solvers.softmax import fit_softmax
-from ..tasks import MISSING
+from ..tasks import MULTICLASS
 from .mixture import log_odds
+from .route import Route, find_route, model_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -94,36 +93,56 @@ def audit_labels(
         io: Overrides how batches and outputs are read.
         memory: GiB of memory for features. More goes to temporary files.
     """
-    io = io or ModelIO()
-    model = unwrapped(io.get_model(unwrapped(base)))
-    features, totals, sent, columns = Store(memory / 2).column(), [], [], []
+    first, history_batches = peek(progress(history, "Reading the history"))
+    if first is None:
+        raise _no_rows("history")
+    reader = _Reader(find_route(base, first, io), first)
+    io = reader.route.io
+    if io.get_ids(first) is None and isinstance(getattr(history, "sampler", None), RandomSampler):
+        raise ExtendError(
+            "The history is shuffled and has no ids, so no score could be traced to its row. Drop shuffle=True."
+        )
+
+    features = Store(memory / 2).column()
+    totals, sent, columns = [], [], []
     ids: list[Any] = []
-    for _, x, logits in _read(model, io, examples.split(64) if isinstance(examples, Tensor) else examples, "examples"):
-        features.append(x)
-        totals.append(logits.logsumexp(1))
-        sent.append(logits.softmax(1))
-    known = features.rows
-    for batch, x, logits in _read(model, io, history, "history"):
-        scores, predicted = logits.log_softmax(1), logits.argmax(1)
-        totals.append(logits.logsumexp(1))
-        labels = io.get_target(batch).cpu().flatten() if io.has_target(batch) else predicted
-        if labels.shape != predicted.shape or (labels != labels.long()).any():
-            raise ExtendError("The history needs one class id for each row. Set io=ModelIO(target=...) to them.")
-        labels = labels.long().where(labels != MISSING, predicted)
-        check_labels(labels, scores.shape[1])
-        if io.get_ids(batch) is None and isinstance(getattr(history, "sampler", None), RandomSampler):
-            raise ExtendError(
-                "The history is shuffled and has no ids, so no score could be traced to its row. Drop shuffle=True."
-            )
-        ids += io.get_ids(batch) or range(len(ids), len(ids) + len(x))
-        features.append(x)
-        columns.append((labels, predicted, scores.gather(1, labels[:, None])[:, 0]))
+    example_batches = examples.split(64) if isinstance(examples, Tensor) else examples
+    with reader.route.aside():
+        for batch in progress(example_batches, "Reading the examples"):
+            x, logits, _ = reader.read(batch, "examples")
+            features.append(x)
+            totals.append(logits.logsumexp(1))
+            sent.append(logits.softmax(1))
+        known = features.rows
+        if not known:
+            raise _no_rows("examples")
+        for batch in history_batches:
+            x, logits, target = reader.read(batch, "history")
+            features.append(x)
+            totals.append(logits.logsumexp(1))
+            ids += io.get_ids(batch) or range(len(ids), len(ids) + len(x))
+            columns.append(_filed(logits, target))
+
     labels, predicted, support = map(torch.cat, zip(*columns, strict=True))
-    x, shares = features.tensor(), torch.cat(sent).mean(0)
+    x = features.tensor()
+    shares = torch.cat(sent).mean(0)
     with full_precision(x):
         hint = ROW * _margins(x, torch.cat(totals), known) - DOUBT * support.clamp(min=-8)
         odds = log_odds(x[known:], labels, x[:known], shares, hint, memory / 2)
-    return Audit(odds, ids, labels, predicted, support.exp(), class_labels(class_names_of(model), len(shares)))
+    names = class_labels(class_names_of(reader.model), len(shares))
+    return Audit(odds, ids, labels, predicted, support.exp(), names)
+
+
+def _filed(logits: Tensor, target: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's label, the old model's class, and its log-probability for the label."""
+    predicted = logits.argmax(1)
+    labels = predicted if target is None else target.cpu().flatten()
+    if labels.shape != predicted.shape or (labels != labels.long()).any():
+        raise ExtendError("The history needs one class id for each row. Set io=ModelIO(target=...) to them.")
+    labels = MULTICLASS.convert(labels)
+    MULTICLASS.check(labels, logits.shape[1])
+    labels = labels.where(MULTICLASS.present(labels), predicted)
+    return labels, predicted, logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
 
 
 def _margins(x: Tensor, totals: Tensor, known: int) -> Tensor:
@@ -134,24 +153,38 @@ def _margins(x: Tensor, totals: Tensor, known: int) -> Tensor:
     return (row.requires_grad_(False)(x)[:, 0] - totals)[known:]
 
 
-def _read(model: nn.Module, io: ModelIO, loader: Iterable[Any], name: str) -> Iterator[tuple[Any, Tensor, Tensor]]:
-    """Each batch, with the classifier's input and the logits, on the CPU."""
-    network = model.base if isinstance(model, ExtendedModel) else model
-    tap, device = None, device_of(model)
-    for batch in progress(loader, f"Reading the {name}"):
-        inputs = io.get_inputs(batch, model).map(lambda x: x.to(device, copy=True))  # a model may write to its input
-        if tap is None:
-            survey = Survey(network, inputs.rows(slice(3)).map(torch.clone))
-            bare = isinstance(model, ExtendedModel) and model.base_names == []
-            tap = last_features(survey, None if bare else find_classifier(survey, io))
-            flipped = survey.points[tap].flipped
-        with evaluating(model), tapped(network, [tap]) as taps:
-            output, found = taps.record(model, inputs, [tap])
-        x, scores = pool(canonical(found[tap].float(), flipped), inputs.mask).cpu(), io.get_scores(output).float().cpu()
+class _Reader:
+    """Reads the classifier's input beside the logits."""
+
+    def __init__(self, route: Route, batch: Any) -> None:
+        self.model = model_in(route.module, route.io)
+        inputs = route.inputs(batch).rows(slice(3))
+        with route.aside():
+            if isinstance(self.model, ExtendedModel) and not route.is_step:
+                owner, io = self.model.base, route.io
+                survey = Survey(owner, inputs)
+            else:
+                owner, io = self.model, replace(route.io, scores=route.scores_in)
+                survey = Survey(route.layers_of(owner), inputs)
+            is_bare = isinstance(self.model, ExtendedModel) and self.model.base_names == []
+            tap = last_features(survey, None if is_bare else find_classifier(survey, io))
+        self.flipped = survey.points[tap].flipped
+        prefix = next(name for name, module in route.module.named_modules() if module is owner)
+        self.tap = ".".join(part for part in (prefix, tap) if part)
+        self.route = route.with_layers([self.tap])
+
+    def read(self, batch: Any, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The features and logits on the CPU, and the target. ``name`` is the loader's."""
+        reading = self.route.read(batch)
+        assert reading.scores is not None
+        x = pool(canonical(reading.layers[self.tap].float(), self.flipped), reading.mask).cpu()
+        scores = reading.scores.float().cpu()
         if scores.ndim != 2 or scores.shape[1] < 2:
             raise ExtendError(f"An audit needs one score per row and class; the base gives {tuple(scores.shape)}.")
         if not x.isfinite().all() or not scores.isfinite().all():
             raise ExtendError(f"The base gives NaN or infinite features for a row of the {name}. Check its inputs.")
-        yield batch, x, scores
-    if tap is None:
-        raise ExtendError(f"The loader `{name}` has no rows. An audit needs labelled history and a few known examples.")
+        return x, scores, reading.target
+
+
+def _no_rows(name: str) -> ExtendError:
+    return ExtendError(f"The loader `{name}` has no rows. An audit needs labelled history and a few known examples.")

@@ -1,27 +1,27 @@
 """Any two models on one test set."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from ..batches import ModelIO, one_loader
-from ..errors import ExtendError, listing
-from ..graph.classifier import class_axis
+from ..errors import ExtendError
 from ..graph.digest import example_keys
-from ..graph.modes import device_of, evaluating, unwrapped
 from ..graph.pooling import token_mask
 from ..metrics import Cannibalisation, LogitDrift
-from ..metrics.scores import check_labels, classes_last, drift_target, is_multilabel, without_padding
-from ..model.names import class_names_of
+from ..metrics.scores import classes_last, drift_target, without_padding
 from ..reporting.result import Result, Status, Table, plain
 from ..reporting.terminal import progress
-from ..tasks import MISSING
+from ..tasks import ClassTask, class_task_named, is_missing
 from .cannibalisation import CannibalisationResult
 from .drift import DriftResult
 from .limits import Limit, LimitError, breaches
 from .margins import Margins
+from .outputs import DriftOfOutputs, output_metric, shared_outputs, update_output
+from .pair import Pair
+from .route import Reading, model_in
 from .traffic import KEY, TrafficTaken, traffic_batches
 
 if TYPE_CHECKING:
@@ -94,7 +94,9 @@ def compare(
     task: str = "multiclass",
     io: ModelIO | None = None,
 ) -> Comparison:
-    """Drift, flips, and each class's precision and recall, from one pass of each model in eval mode.
+    """The drift of every output that both models have, and each class's precision and recall, in one pass.
+
+    A LightningModule is run through its own validation step.
 
     Args:
         loader: Batches for both models, labelled with the new model's class ids. Without labels, only drift counts.
@@ -104,92 +106,86 @@ def compare(
             Otherwise the old classes are the new model's first.
         task: "multiclass" or "multilabel".
     """
-    io, multilabel = io or ModelIO(), is_multilabel(task)
-    old_names, names = class_names_of(unwrapped(old)), class_names or class_names_of(unwrapped(new))
-    order = old_first(old_names, names)
-    if multilabel and traffic is not None:
+    counts = _Counts(class_task_named(task))
+    if traffic is not None and not counts.task.competes:
         raise ExtendError("Labels do not compete, so none takes traffic from another. Drop traffic=.")
-    drift, classes = None, None
-    for batch in progress(one_loader(loader), "Comparing"):
-        (before, _), (after, mask) = scores_of(old, batch, io), scores_of(new, batch, io)
-        if classes_last(after).shape[-1] == 1:  # one score has no softmax: it is a label's logit, or a number
-            task, multilabel = "multilabel", True
-        before, target = before.to(after.device), _target(batch, io, multilabel, after)
-        if order is not None:
-            after, target = reordered(after, target, order, multilabel)
-        if drift is None:
-            k, width = (classes_last(scores).shape[-1] for scores in (before, after))
-            if width < k:
-                raise ExtendError(f"The new model has {width} scores and the old one {k}. Give the old model first.")
-            drift = LogitDrift(k, task, sync_on_compute=False)
-            classes = None if target is None else Cannibalisation(k, width - k, task, sync_on_compute=False)
-        drift.update(after, before, drift_target(target, before, mask))
-        if classes is not None and (labels := without_padding(target, after, mask)) is not None:
-            classes.update(after, labels, before)
-    if drift is None or not drift.count:
+    pair = Pair(old, new, class_names, io or ModelIO())
+    for before, after in pair.read(loader, counts.task, "Comparing"):
+        counts.add(before, after)
+    if counts.drift is None or not counts.drift.count:
         raise ExtendError("The loader gave no examples to compare the models on.")
-    names = [names[index] for index in order] if names and order is not None else names or old_names
-    taken = None if traffic is None else _traffic_taken(new, traffic, drift.num_old, order, io)
-    found = None if classes is None else CannibalisationResult(classes, names, taken)
-    return Comparison(DriftResult({"": drift}, names and names[: drift.num_old]), found, taken)
+    taken = None if traffic is None else _traffic_taken(pair, traffic, counts.drift.num_old, counts.task)
+    classes = None if counts.classes is None else CannibalisationResult(counts.classes, pair.names, taken)
+    return Comparison(counts.drift_result(pair.names), classes, taken)
 
 
-def _traffic_taken(new: nn.Module, traffic: Any, num_old: int, order: list[int] | None, io: ModelIO) -> TrafficTaken:
+class _Counts:
+    """The metrics of a comparison. The first batch sets their sizes."""
+
+    def __init__(self, task: ClassTask) -> None:
+        self.task = task
+        self.drift: LogitDrift | None = None
+        self.classes: Cannibalisation | None = None
+        self.others: dict[str, LogitDrift] = {}
+        self.lacking: list[str] = []
+        self.scores_name: str | None = None
+
+    def add(self, old: Reading, new: Reading) -> None:
+        assert old.scores is not None and new.scores is not None
+        num_old, width = classes_last(old.scores).shape[-1], classes_last(new.scores).shape[-1]
+        if width < num_old:
+            raise ExtendError(f"The new model has {width} scores and the old one {num_old}. Give the old model first.")
+        if width == 1:  # One score has no softmax: it is a label's logit, or a number.
+            self.task = class_task_named("multilabel")
+        labels = self._labels(new.target, width)
+        if self.drift is None:
+            self.drift = LogitDrift(num_old, self.task.name, sync_on_compute=False)
+            if labels is not None:
+                self.classes = Cannibalisation(num_old, width - num_old, self.task.name, sync_on_compute=False)
+            self.lacking = [name for name in old.outputs if name not in new.outputs and name != old.path]
+            self.scores_name = old.path
+
+        self.drift.update(new.scores, old.scores, drift_target(labels, old.scores, new.mask))
+        labels = without_padding(labels, new.scores, new.mask)
+        if self.classes is not None and labels is not None:
+            self.classes.update(new.scores, labels, old.scores)
+        for name in shared_outputs(new, old):
+            if name not in self.others:
+                self.others[name] = output_metric()
+            update_output(self.others[name], new.outputs[name], old.outputs[name], new.mask)
+
+    def _labels(self, target: Tensor | None, width: int) -> Tensor | None:
+        """The target if it holds class labels, and None if it is a regression's."""
+        if target is None:
+            return None
+        if width == 1:
+            return target if ((target == 0) | (target == 1) | is_missing(target)).all() else None
+        is_fractional = target.is_floating_point() and bool(target.frac().any())
+        return None if is_fractional and self.task.competes else target
+
+    def drift_result(self, names: Sequence[str] | None) -> DriftResult:
+        assert self.drift is not None
+        names = names and names[: self.drift.num_old]
+        if not self.others and not self.lacking:
+            return DriftResult({"": self.drift}, names)
+        return DriftOfOutputs({"": self.drift}, names, self.scores_name, self.others, self.lacking)
+
+
+def _traffic_taken(pair: Pair, traffic: Any, num_old: int, task: ClassTask) -> TrafficTaken:
+    route = pair.route
+    batches = traffic_batches(one_loader(traffic), model_in(route.module, route.io))
     parts = []
-    for batch in progress(traffic_batches(one_loader(traffic), io.get_model(new)), "Reading old traffic"):
-        scores, mask = scores_of(new, batch, io)
-        if classes_last(scores).shape[-1] == num_old:
-            raise ExtendError("The new model has no new class, so nothing can take traffic. Drop traffic=.")
-        scores = scores if order is None else reordered(scores, None, order, False)[0]
-        keys = example_keys(io.get_inputs(batch, io.get_model(new)))
-        parts.append(Margins.of(scores, num_old, keys, real=token_mask(scores, mask)))
-    if (taken := TrafficTaken.of(Margins.joined(parts))) is None:
+    with route.aside():
+        for batch in progress(batches, "Reading old traffic"):
+            recording = route.record(batch)
+            reading = pair.reordered(replace(recording.reading, target=None), task)
+            scores = reading.scores
+            assert scores is not None and recording.fed is not None
+            if classes_last(scores).shape[-1] == num_old:
+                raise ExtendError("The new model has no new class, so nothing can take traffic. Drop traffic=.")
+            keys = example_keys(recording.fed)
+            parts.append(Margins.of(scores, num_old, keys, real=token_mask(scores, reading.mask)))
+    taken = TrafficTaken.of(Margins.joined(parts))
+    if taken is None:
         raise ExtendError("traffic= gave no examples. Give some, or leave it out.")
     return taken
-
-
-def scores_of(module: nn.Module, batch: Any, io: ModelIO) -> tuple[Tensor, Tensor | None]:
-    model = io.get_model(module)
-    device = device_of(model)
-    # A copy, because a model may write to its input.
-    inputs = io.get_inputs(batch, model).map(lambda x: x.to(device, copy=True))
-    with evaluating(model):
-        return io.get_scores(inputs.run(model)), inputs.mask
-
-
-def _target(batch: Any, io: ModelIO, multilabel: bool, scores: Tensor) -> Tensor | None:
-    """The class labels. None if the batch has no target, or a regression's."""
-    if io.target is None and not io.has_target(batch):
-        return None
-    target = io.get_target(batch).to(scores.device)
-    if classes_last(scores).shape[-1] == 1:
-        return target if ((target == 0) | (target == 1) | (target == MISSING) | target.isnan()).all() else None
-    return None if target.is_floating_point() and not multilabel and target.frac().any() else target
-
-
-def old_first(old: Sequence[str] | None, new: Sequence[str] | None) -> list[int] | None:
-    """The new model's class ids with the old classes first, or None if they are in that order."""
-    if not old or not new or len(new) < len(old) or list(old) == list(new)[: len(old)] or not set(old) & set(new):
-        return None
-    ids = {name: index for index, name in enumerate(new)}
-    if unclear := [name for name in old if list(new).count(name) != 1 or list(old).count(name) != 1]:
-        raise ExtendError(
-            f"The models' classes differ in name or order, and {listing(unclear)} must then be in each exactly once. "
-            "Give class_names= with the new model's classes, spelled as the old model spells them."
-        )
-    first = [ids[name] for name in old]
-    return first + sorted(set(range(len(new))) - set(first))
-
-
-def reordered(
-    scores: Tensor, target: Tensor | None, order: list[int], multilabel: bool
-) -> tuple[Tensor, Tensor | None]:
-    index, axis = torch.tensor(order, device=scores.device), class_axis(scores)
-    if scores.shape[axis] != len(order):
-        raise ExtendError(f"The new model has {scores.shape[axis]} scores but {len(order)} class names.")
-    if target is not None and multilabel:
-        target = target.index_select(axis, index)
-    elif target is not None:
-        check_labels(target[target != MISSING], len(order))
-        target = index.argsort()[target.long().clamp(min=0)].masked_fill(target == MISSING, MISSING)
-    return scores.index_select(axis, index), target

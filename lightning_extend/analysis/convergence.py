@@ -1,8 +1,9 @@
 """SVCCA (Raghu et al. 2017, arXiv:1706.05806) of each layer with another state of itself, on fixed inputs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,12 +13,11 @@ from torch import Tensor, nn
 
 from ..batches import ModelIO
 from ..errors import ExtendError
-from ..graph.modes import unwrapped
 from ..graph.pooling import token_mask
 from ..graph.survey import Survey, canonical
 from ..graph.taps import tapped
 from ..reporting.result import Result, Table, shorten
-from .calling import find_call
+from .route import STEPS, Route, find_route
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,13 +59,18 @@ class SimilarityResult(Result):
 
     def verdict(self) -> str:
         scores = self.scores
-        settled, lowest = sum(score >= SETTLED for score in scores.values()), min(scores, key=scores.__getitem__)
+        settled = sum(score >= SETTLED for score in scores.values())
+        lowest = min(scores, key=scores.__getitem__)
         most = self.examples // PER_DIRECTION
         capped = sum(count == most for count in self.directions.values())
-        text = f"{settled} of {len(scores)} layers have an SVCCA of {SETTLED} or more with {self.against}."
-        text += f" {lowest!r} differs most, at {scores[lowest]:.3f}." * (settled < len(scores))
-        limit = f" For {capped} of the layers, {self.examples:,} examples allow only the top {most} directions."
-        return text + limit * bool(capped)
+        sentences = [f"{settled} of {len(scores)} layers have an SVCCA of {SETTLED} or more with {self.against}."]
+        if settled < len(scores):
+            sentences.append(f"{lowest!r} differs most, at {scores[lowest]:.3f}.")
+        if capped:
+            sentences.append(
+                f"For {capped} of the layers, {self.examples:,} examples allow only the top {most} directions."
+            )
+        return " ".join(sentences)
 
     def table(self) -> Table:
         rows = [[layer, scores[0], scores[-1], self.directions[layer]] for layer, scores in self.history.items()]
@@ -98,10 +103,10 @@ def layer_similarity(
         examples: How many to take from the start of ``loader``.
     """
     with isolate_rng():
-        fixed = FixedInputs(unwrapped(model), loader, layers, examples, io or ModelIO())
+        fixed = FixedInputs(partial(find_route, io=io), model, loader, layers, examples)
         final = fixed.subspaces()
         states = [earlier] if isinstance(earlier, nn.Module) else earlier
-        columns = [similarities(fixed.subspaces(unwrapped(state)), final) for state in states]
+        columns = [similarities(fixed.subspaces(state), final) for state in states]
     if not columns:
         raise ExtendError("There is no earlier model to compare with. Give one, or a list of them.")
     history = {layer: [column[layer] for column in columns] for layer in final}
@@ -110,20 +115,26 @@ def layer_similarity(
 
 
 class FixedInputs:
-    """Some batches, kept on the CPU, and the layers to read on them."""
+    """Some batches, kept on the CPU, and the layers to read on them. ``finder`` is ``find_route`` with its options."""
 
     def __init__(
-        self, model: nn.Module, loader: Iterable[Any], layers: Sequence[str] | None, examples: int, io: ModelIO
+        self,
+        finder: Callable[..., Route],
+        model: nn.Module,
+        loader: Iterable[Any],
+        layers: Sequence[str] | None,
+        examples: int,
     ) -> None:
         if isinstance(layers, str):
             layers = [layers]
+        self._find = partial(finder, scores=False, layers=layers or ())
         self.batches: list[Any] = []
-        self.examples, self.io, self.layers = 0, io, layers or ()
+        self.examples = 0
         for batch in loader:
             if not self.batches:
-                self.call = find_call(model, io, batch, self.layers)
+                self.route = self._find(model, batch).with_layers(())
             self.batches.append(move_data_to_device(batch, torch.device("cpu")))
-            self.examples += self.call.io.get_inputs(batch, self.call.model).size
+            self.examples += self.route.size_of(batch)
             if self.examples >= examples:
                 break
         if self.examples < 2 * PER_DIRECTION:
@@ -131,22 +142,24 @@ class FixedInputs:
                 f"SVCCA on {self.examples} examples would measure only chance. Give a loader with at least "
                 f"{2 * PER_DIRECTION}, better several hundred, and raise examples= to match."
             )
-        with self.call.aside():
-            survey = Survey(self.call.model, self.call.inputs(self.batches[0]).map(Tensor.clone))
+        with self.route.aside():
+            survey = Survey(self.route.network, self.route.inputs(self.batches[0]))
         self.flipped = {tap: survey.require(tap).flipped for tap in layers or survey.layers()}
 
     def subspaces(self, model: nn.Module | None = None) -> dict[str, Tensor]:
         """Each layer's main directions, as orthonormal columns with one entry per row of activations."""
-        call = self.call if model is None else find_call(model, self.io, self.batches[0], self.layers)
+        route = self.route
+        if model is not None:  # It takes the same way in, so that it gets the same inputs.
+            route = self._find(model, self.batches[0], steps=STEPS if route.is_step else ()).with_layers(())
         rows: dict[str, list[Tensor]] = {tap: [] for tap in self.flipped}
-        with call.aside(), tapped(call.model, self.flipped) as taps:
+        with route.aside(), tapped(route.network, self.flipped) as taps:
             for index, batch in enumerate(self.batches):
-                inputs = call.inputs(batch).map(Tensor.clone)
+                inputs = route.inputs(batch)
 
                 def keep(tap: str, x: Tensor, mask: Tensor | None = inputs.mask, seed: int = index) -> None:
                     rows[tap].append(_sample(canonical(x, self.flipped[tap]), mask, seed))
 
-                taps.record(call.model, inputs, self.flipped, keep, stop=True)
+                taps.record(route.network, inputs, self.flipped, keep, stop=True)
         for tap, parts in rows.items():
             if len({part.shape[1] for part in parts}) > 1:
                 raise ExtendError(f"The width of {tap!r} varies between batches. Set layers= to leave it out.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..errors import ExtendError, listing
 from ..graph.classifier import class_rows, is_linear
 from ..graph.pooling import token_mask
 from ..graph.taps import INPUT, first_tensor, tapped
-from .calling import Call, steps
+from .route import Reading, Route
 
 ROWS = 16  # enough rows of noise that no match is by chance
 SQUASHES = (torch.sigmoid, lambda x: x.softmax(-1), lambda x: x.log_softmax(-1))
@@ -61,53 +60,48 @@ class Features:
     inputs: list[Tensor]
     rest: Tensor
     target: Tensor
+    weight: Tensor  # How often a sampler draws the row, 1 on average.
 
 
 class FinalLayers:
     """Found by experiment: each layer that may learn returns noise, and the noise is looked for in the scores.
 
     Args:
-        layer: The submodule whose output is the scores. By default they are in the model's output.
+        route: To the scores. If the user did not name those, another tensor of the same output may take their place.
         learning: The parameters that may change. Columns that others make are left as they are.
     """
 
-    def __init__(self, call: Call, batch: Any, layer: str | None, learning: Collection[nn.Parameter]) -> None:
-        self.call, self.layer, self.example, self.path = call, layer, batch, None
+    def __init__(self, route: Route, batch: Any, named: bool, learning: Collection[nn.Parameter]) -> None:
+        self.route = route
+        self.example = batch
+        self._named = named
         allowed = set(map(id, learning))
         self._layers: dict[str, Any] = {
             name: module
-            for name, module in call.model.named_modules()
+            for name, module in route.network.named_modules()
             if is_linear(module) and all(id(p) in allowed for p in module.parameters())
         }
         self.find()
 
     def find(self) -> None:
         """Call it again if the constants may have changed."""
-        call, batch, layer = self.call, self.example, self.layer
-        with call.aside():
-            trials = [self._trial(seed) for seed in range(math.ceil(ROWS / call.inputs(batch).size))]
+        with self.route.aside():
+            trials = [self._trial(seed) for seed in range(math.ceil(ROWS / self.route.size_of(self.example)))]
+        outputs = [output for output, _ in trials]
         noise = {name: torch.cat([seen[name] for _, seen in trials]) for name in trials[0][1]}
-        options = {}
-        for self.path in (None, *(() if layer or call.io.scores is not None else tensors_in(trials[0][0]))):
-            try:
-                scores = torch.cat([_rows(self._scores(output))[:ROWS] for output, _ in trials])
-            except ExtendError:
-                if call.io.scores is not None:
-                    raise
-                continue
-            blocks = [block for name, x in noise.items() if (block := self._locate(name, x, scores))]
-            if blocks and (self.path is None or None not in options):
-                options[self.path] = (sorted(blocks, key=lambda block: -len(block.offset)), scores.shape[1])
-        if len(options) != 1:
+        heads = self._heads(outputs, noise)
+        if len(heads) != 1:
             raise ExtendError(
-                f"Found {'several heads' if options else 'no final Linear layer that is being trained'} to re-fit. "
+                f"Found {'several heads' if heads else 'no final Linear layer that is being trained'} to re-fit. "
                 "Set layer= to the classifier's name, or io=ModelIO(scores=...) to its logits. Frozen and protected "
                 "layers are never changed; the last that learns is "
                 f"{listing(list(noise)[-1:]) or 'none, so unfreeze the new head'}."
             )
-        ((self.path, (self.blocks, self.classes)),) = options.items()
+        ((path, (self.blocks, self.classes)),) = heads.items()
+        if path is not None:
+            self.route = self.route.with_path(path)
         self.rest = torch.ones(self.classes, dtype=torch.bool)
-        shared = [id(p) for module in call.model.modules() for p in module.parameters(recurse=False)]
+        shared = [id(p) for module in self.route.network.modules() for p in module.parameters(recurse=False)]
         for block in self.blocks:
             self.rest[block.columns] = False
             if shared.count(id(block.layer.weight)) != 1:
@@ -116,50 +110,45 @@ class FinalLayers:
                     "be re-fitted alone. Set layer= to a plain Linear."
                 )
 
-    def follow_validation(self, batch: Any) -> None:
-        """If ``validation_step`` prepares its inputs, a re-fit without that would be for a model that nobody runs."""
-        step, tap = steps(self.call.module, self.call.io).get("validation_step"), self.blocks[0].name + INPUT
+    def _heads(self, outputs: list[Any], noise: dict[str, Tensor]) -> dict[str | None, tuple[list[Block], int]]:
+        """The blocks and the width of the route's own scores, under None. Failing that, those of other outputs."""
 
-        def features(call: Call) -> Tensor:
-            with call.aside(), tapped(call.model, [tap]) as taps:
-                return taps.record(call.model, call.inputs(batch).map(Tensor.clone), [tap], stop=True)[1][tap].float()
+        def located(scores: list[Tensor]) -> tuple[list[Block], int]:
+            rows = torch.cat([_rows(x)[:ROWS] for x in scores])
+            blocks = [self._locate(name, x, rows) for name, x in noise.items()]
+            return sorted(filter(None, blocks), key=lambda block: -len(block.offset)), rows.shape[1]
 
-        ours = theirs = features(self.call)
-        # A step that needs its loop, or never reaches the layer, says nothing.
-        with self.call.aside(), suppress(Exception):
-            theirs = ours if step is None else features(step)
-        if step is None or (ours.shape == theirs.shape and (ours - theirs).norm() <= 0.01 * ours.norm()):
-            return
-        if self.layer is None and len(self.blocks[0].offset) < self.classes:
-            raise ExtendError("validation_step changes the inputs of the model. Set io=ModelIO(inputs=...) to match.")
-        self.call, self.layer = step, self.layer or self.blocks[0].name
-        self.find()
+        try:
+            own = located([self.route.scores_in(output) for output in outputs])
+        except ExtendError:  # No rule says which output the scores are.
+            if self._named:
+                raise
+        else:
+            if own[0] or self._named:
+                return {None: own} if own[0] else {}
+        found = {path: located([tensors_in(output)[path] for output in outputs]) for path in tensors_in(outputs[0])}
+        return {path: head for path, head in found.items() if head[0]}
 
     def _trial(self, seed: int) -> tuple[Any, dict[str, Tensor]]:
         """The scores' source, and the first rows of noise of each plain layer that ran once."""
         seen: dict[str, list[Tensor | None]] = {}
-        outputs, generator = [], torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed)
 
         def listener(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             output = forward(*args, **kwargs)
-            if name in self._layers:
-                layer, x = self._layers[name], first_tensor((args, kwargs))
-                real, x = _rows(output, layer)[:ROWS].float(), _rows(x, layer)[:ROWS]
-                mine = F.linear(x.to(layer.weight), layer.weight.flatten(1), layer.bias).float()
-                plain = (mine - real).norm() <= 0.05 * real.norm()  # a subclass may normalise, or add an adapter
-                first = output[: math.ceil(ROWS * len(layer.weight) / max(1, output[:1].numel()))]
-                first.copy_(4 * torch.randn(first.shape, generator=generator))
-                seen.setdefault(name, []).append(_rows(first, layer)[:ROWS].clone() if plain else None)
-            if name == self.layer:
-                outputs.append(output)
+            layer = self._layers[name]
+            x = _rows(first_tensor((args, kwargs)), layer)[:ROWS]
+            real = _rows(output, layer)[:ROWS].float()
+            expected = F.linear(x.to(layer.weight), layer.weight.flatten(1), layer.bias).float()
+            is_plain = (expected - real).norm() <= 0.05 * real.norm()  # A subclass may normalise, or add an adapter.
+            first = output[: math.ceil(ROWS * len(layer.weight) / max(1, output[:1].numel()))]
+            first.copy_(4 * torch.randn(first.shape, generator=generator))
+            seen.setdefault(name, []).append(_rows(first, layer)[:ROWS].clone() if is_plain else None)
             return output
 
-        with tapped(self.call.model, [*self._layers, *([self.layer] if self.layer else [])]) as taps:
-            outputs.append(taps.listen(self.call.model, self.call.inputs(self.example).map(Tensor.clone), listener))
-        return outputs[0], {name: xs[0] for name, xs in seen.items() if len(xs) == 1 and xs[0] is not None}
-
-    def _scores(self, output: Any) -> Tensor:
-        return self.call.io.get_scores(output) if self.path is None else tensors_in(output)[self.path]
+        with tapped(self.route.network, self._layers) as taps:
+            output = taps.listen(self.route.network, self.route.inputs(self.example), listener)
+        return output, {name: xs[0] for name, xs in seen.items() if len(xs) == 1 and xs[0] is not None}
 
     def _locate(self, name: str, noise: Tensor, scores: Tensor) -> Block | None:
         if len(noise) != len(scores) or noise.shape[1] > scores.shape[1] or not scores.is_floating_point():
@@ -179,28 +168,40 @@ class FinalLayers:
         offset = (scores[:, columns] - scale * noise).mean(0)
         return Block(name, self._layers[name], columns, scale.float(), offset.float())
 
-    def read(self, batches: Iterable[Any]) -> Features:
-        """One inference pass."""
-        tables = [Store().column() for _ in range(len(self.blocks) + 2)]
-        wanted = [block.name + INPUT for block in self.blocks] + ([self.layer] if self.layer else [])
-        with self.call.aside(), tapped(self.call.model, wanted) as taps:
-            for batch, counts in _or_blank(batches, self.example):
-                inputs = self.call.inputs(batch)
-                output, found = taps.record(self.call.model, inputs, wanted, stop=bool(self.layer))
-                scores = found[self.layer] if self.layer else self._scores(output)
-                columns = [_rows(found[block.name + INPUT], block.layer) for block in self.blocks]
-                columns += [_rows(scores)[:, self.rest], self._target(batch, scores)]
-                keep = columns[-1] >= 0 if columns[-1].ndim == 1 else ~columns[-1].isnan().all(1)
-                if (real := token_mask(scores, inputs.mask)) is not None:
-                    keep &= real.flatten()
-                for table, column in zip(tables, columns, strict=True):
-                    table.append(column[keep & counts])
-        *features, rest, target = (table.tensor() for table in tables)
-        return Features(features, rest, target)
+    def read(self, batches: Iterable[tuple[Any, Tensor | None]]) -> Features:
+        """One inference pass over batches, each with its examples' weights or None."""
+        route = self.route.with_layers([block.name + INPUT for block in self.blocks])
+        tables = [Store().column() for _ in range(len(self.blocks) + 3)]
+        with route.aside():
+            for batch, weights in batches:
+                for table, column in zip(tables, self._columns(route.read(batch), batch, weights), strict=True):
+                    table.append(column)
+            if not tables[0].rows:  # A rank with no batch still needs to learn the shapes.
+                blank = self._columns(route.read(self.example), self.example, None)
+                for table, column in zip(tables, blank, strict=True):
+                    table.append(column[:0])
+        *features, rest, target, weight = (table.tensor() for table in tables)
+        return Features(features, rest, target, weight)
 
-    def _target(self, batch: Any, scores: Tensor) -> Tensor:
+    def _columns(self, reading: Reading, batch: Any, weights: Tensor | None) -> list[Tensor]:
+        """The fields of ``Features``, for the rows of a batch that have a label."""
+        scores = reading.scores
+        assert scores is not None
+        given = self.route.target_of(reading)
+        target = self._target(self.route.io.get_target(batch) if given is None else given, scores)
+        labelled = target >= 0 if target.ndim == 1 else ~target.isnan().all(1)
+        real = token_mask(scores, reading.mask)
+        if real is not None:
+            labelled &= real.flatten()
+        if weights is None:
+            weights = torch.ones(len(scores))
+        weights = weights.float().to(scores.device).repeat_interleave(len(target) // len(weights))
+        inputs = [_rows(reading.layers[block.name + INPUT], block.layer) for block in self.blocks]
+        return [column[labelled] for column in (*inputs, _rows(scores)[:, self.rest], target, weights)]
+
+    def _target(self, target: Tensor, scores: Tensor) -> Tensor:
         """Class ids (rows,), negative where there is no label, or a number for each score (rows, classes)."""
-        target = self.call.io.get_target(batch).to(scores.device)
+        target = target.to(scores.device)
         if target.numel() == scores.numel():
             target = _rows(target.reshape(scores.shape)).float()
             if not ((target < 0) | (target > 1)).any():
@@ -230,13 +231,3 @@ def _rows(x: Any, layer: nn.Module | None = None) -> Tensor:
     if isinstance(layer, nn.Linear):
         return x.reshape(-1, x.shape[-1])
     return x.reshape(-1, 1) if x.ndim < 2 else class_rows(x)
-
-
-def _or_blank(batches: Iterable[Any], example: Any) -> Iterator[tuple[Any, bool]]:
-    """Each batch, and whether its rows count. A rank with no batch still needs to learn the shapes."""
-    empty = True
-    for batch in batches:
-        empty = False
-        yield batch, True
-    if empty:
-        yield example, False

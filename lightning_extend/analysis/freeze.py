@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -18,8 +17,9 @@ from ..graph.guard import Guard, named_tensors
 from ..graph.modes import unwrapped
 from ..graph.state import hold, release
 from ..graph.taps import tapped
+from ..logs import Fallbacks
 from ..reporting.result import Result, Status, Table, shorten
-from .calling import Call, find_call
+from .route import Route, find_route
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -113,7 +113,7 @@ def freeze_graph(
     model, names = unwrapped(model), protected_names(protect)
     with isolate_rng():
         sample = [loader] if isinstance(loader, Tensor | Mapping | tuple) else list(islice(loader, batches))
-    result = plan_freeze(call_for(model, names, sample, io or ModelIO()), names, sample)
+    result = plan_freeze(route_to(model, names, sample, io), names, sample)
     result.apply(model)
     return result
 
@@ -125,21 +125,25 @@ def protected_names(protect: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names))  # type: ignore[arg-type]
 
 
-def call_for(module: nn.Module, protect: list[str], batches: list[Any], io: ModelIO) -> Call:
+def route_to(
+    module: nn.Module, protect: list[str], batches: list[Any], io: ModelIO | None, transferred: bool = False
+) -> Route:
     if not batches:
         raise ExtendError("There is no batch to trace. Give a loader that is not empty, and batches= of one or more.")
-    return find_call(module, io, batches[0], protect)
+    # Any route that reaches the layers shows what they depend on, so a step that fails is no error.
+    route = find_route(module, batches[0], io, scores=False, layers=protect, transferred=transferred, strict=False)
+    return route.with_layers(())
 
 
-def dependencies(call: Call, protect: list[str], batches: list[Any]) -> Dependencies:
-    with call.aside(parameters=True):
-        return trace(call.model, protect, [call.inputs(batch).map(Tensor.clone) for batch in batches])
+def dependencies(route: Route, protect: list[str], batches: list[Any]) -> Dependencies:
+    with route.aside(parameters=True):
+        return trace(route.network, protect, [route.inputs(batch) for batch in batches])
 
 
-def plan_freeze(call: Call, protect: list[str], batches: list[Any]) -> FreezeResult:
+def plan_freeze(route: Route, protect: list[str], batches: list[Any]) -> FreezeResult:
     """What to freeze. The module is left as it is."""
-    found = dependencies(call, protect, batches)
-    parameters, modules = dict(call.model.named_parameters()), dict(call.model.named_modules())
+    found = dependencies(route, protect, batches)
+    parameters, modules = dict(route.network.named_parameters()), dict(route.network.named_modules())
     never_ran = [name for name in parameters if name not in found.used]
     # Inside a module that feeds a protected output, what did not run may run on other inputs: an expert, say.
     within = {name: _running(name, found.ran) for name in [*never_ran, *modules]}
@@ -159,15 +163,15 @@ def plan_freeze(call: Call, protect: list[str], batches: list[Any]) -> FreezeRes
     for name, module in modules.items():
         if name and (own := set(map(id, module.parameters()))) and own <= fixed:
             held |= {name, *(inner for inner in modules if inner.startswith(name + ".") and inner not in found.ran)}
-    held |= _writers(call, call.inputs(batches[0]), list(frozen), [name for name in modules if name not in held])
+    held |= _writers(route, route.inputs(batches[0]), list(frozen), [name for name in modules if name not in held])
     sizes = {name: p.numel() for name, p in parameters.items()}
     stopped = [name for name, p in parameters.items() if p.requires_grad and name in frozen]
     return FreezeResult(protect, frozen, trainable, never_ran, [n for n in modules if n in held], sizes, stopped)
 
 
-def guard_of(call: Call, result: FreezeResult, batch: Any) -> Guard:
+def guard_of(route: Route, result: FreezeResult, batch: Any) -> Guard:
     """Watches the frozen tensors, and the protected outputs on one batch."""
-    inputs = call.inputs(batch).map(Tensor.clone)
+    inputs = route.inputs(batch)
 
     def outputs() -> dict[str, Tensor]:
         seen: dict[str, Tensor] = {}
@@ -176,15 +180,18 @@ def guard_of(call: Call, result: FreezeResult, batch: Any) -> Guard:
         def listener(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             output = forward(*args, **kwargs)
             calls[name] += 1
-            name += f" (call {calls[name]})" * (calls[name] > 1)
+            if calls[name] > 1:
+                name += f" (call {calls[name]})"
             seen.update({f"{name}.{path}".rstrip("."): x.clone() for path, x in tensors_in(output).items()})
             return output
 
-        with call.aside(), tapped(call.model, result.protect) as taps:
-            taps.listen(call.model, inputs.map(Tensor.clone), listener)
+        with route.aside(), tapped(route.network, result.protect) as taps:
+            taps.listen(route.network, inputs.map(Tensor.clone), listener)
         return seen
 
-    return Guard(lambda: {name: x for name, x in named_tensors(call.model).items() if name in result.frozen}, outputs)
+    return Guard(
+        lambda: {name: x for name, x in named_tensors(route.network).items() if name in result.frozen}, outputs
+    )
 
 
 def _running(name: str, ran: set[str]) -> str:
@@ -194,18 +201,22 @@ def _running(name: str, ran: set[str]) -> str:
     return name
 
 
-def _writers(call: Call, inputs: Inputs, frozen: list[str], free: list[str]) -> set[str]:
+def _writers(route: Route, inputs: Inputs, frozen: list[str], free: list[str]) -> set[str]:
     """Those of the free modules that change a frozen tensor when they are in train mode."""
+    fallbacks = Fallbacks()
 
     def digests() -> dict[str, str]:
-        return {name: digest([x]) for name, x in named_tensors(call.model).items() if name in frozen}
+        return {name: digest([x]) for name, x in named_tensors(route.network).items() if name in frozen}
 
     def written(training: list[str]) -> list[str]:
-        with call.aside(parameters=True):
+        with route.aside(parameters=True):
             for name in training:
-                call.model.get_submodule(name).training = True
-            with suppress(Exception):  # in train mode a forward may want targets too; the guard still watches
-                inputs.map(Tensor.clone).run(call.model)
+                route.network.get_submodule(name).training = True
+            try:
+                inputs.map(Tensor.clone).run(route.network)
+            except Exception as error:  # In train mode a forward may want targets too. The guard still watches.
+                what = "the search for modules that write to a frozen tensor in train mode"
+                fallbacks.give_up(what, f"the model failed in that mode with {error!r}")
             after = digests()
         return [name for name in before if after.get(name) != before[name]]
 

@@ -1,8 +1,9 @@
 """Which depth of a network still holds a new target."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
-from ..batches import ModelIO
+from ..batches import ModelIO, peek
 from ..errors import ExtendError
 from ..extensions.branch import Branch, finest
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head
-from ..graph.modes import evaluating, unwrapped
 from ..reporting.result import Result, Status, Table, shorten
 from ..reporting.terminal import progress
 from ..tasks import task_named, task_of_targets
 from .holdout import MIN_ROWS, Holdout
+from .route import Route, find_route
 from .sample import Reservoir
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+MAX_ROWS = 2048
 STREAM = 32  # A loader with no length may never end, so only this many reservoirs' worth of it is read.
 MARGIN = 0.02  # Scores closer than this count as equal, however many rows tell them apart.
 
@@ -137,26 +139,43 @@ def probe_depths(
     *,
     io: ModelIO | None = None,
     layers: list[str] | None = None,
-    max_rows: int = 2048,
+    max_rows: int = MAX_ROWS,
 ) -> ProbeResult:
     """Scores each depth of a model on a new target, in one pass and with closed-form probes.
+
+    A LightningModule is run through its own validation step, so that its layers get their inputs as prepared there.
 
     Args:
         task: "regression", "binary", "multiclass" or "multilabel". By default it is read from the targets.
         layers: The taps to score. By default the stem's layers, each block, the pooling and the classifier's input.
         max_rows: The size of the sample that is kept, drawn evenly from the whole loader.
     """
+    return probe_along(partial(find_route, model, io=io, scores=False), loader, task, layers, max_rows)
+
+
+def probe_base(base: nn.Module, loader: Iterable[Any], task: str | None, io: ModelIO) -> ProbeResult:
+    """As ``probe_depths``, for a base. That is served through its forward even if it is a LightningModule."""
+    return probe_along(partial(find_route, base, io=io, scores=False, steps=()), loader, task, None, MAX_ROWS)
+
+
+def probe_along(
+    route_for: Callable[[Any], Route], loader: Iterable[Any], task: str | None, layers: list[str] | None, max_rows: int
+) -> ProbeResult:
+    """``route_for`` gives the route into the model, from the first batch."""
     given_task = None if task is None else task_named(task)
     if max_rows < MIN_ROWS:
         raise ExtendError(f"max_rows={max_rows} is too few to hold any out. Give at least {MIN_ROWS}.")
-    io = io or ModelIO()
-    reservoir = Reservoir(unwrapped(io.get_model(unwrapped(model))), io, given_task, layers, max_rows)
     enough = _rows_to_read(loader, max_rows)
-    with torch.random.fork_rng(devices=[]), evaluating(reservoir.model):
-        for batch in progress(loader, "Probing depths"):
-            reservoir.add(batch)
-            if reservoir.seen >= enough:
-                break
+    with torch.random.fork_rng(devices=[]):
+        first, batches = peek(progress(loader, "Probing depths"))
+        if first is None:
+            raise ExtendError("The loader gave no labelled example to probe. Check the data and its targets.")
+        reservoir = Reservoir(route_for(first), given_task, layers, max_rows)
+        with reservoir.route.aside():
+            for batch in batches:
+                reservoir.add(batch)
+                if reservoir.seen >= enough:
+                    break
     if not reservoir.seen:
         raise ExtendError("The loader gave no labelled example to probe. Check the data and its targets.")
     with torch.autocast("cpu", enabled=False):

@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from ..batches import ModelIO
+from ..batches import ModelIO, peek
 from ..errors import ExtendError, listing
-from ..graph.modes import unwrapped
+from ..graph.state import restoring
+from ..metrics.scores import without_padding
 from ..model.addition import Calibration
 from ..model.containment import uncontained
 from ..model.extended import ExtendedModel
@@ -21,18 +22,26 @@ from ..reporting.result import Result, Status, Table
 from ..reporting.terminal import progress
 from ..solvers.rows import Rows, solving
 from ..solvers.softmax import fit_logistic, fit_softmax
-from .calling import find_call
+from ..tasks import task_of_scores
 from .final_layers import Block, Features, FinalLayers, Weights
+from .route import OwnLoss, find_route, plain_model, tensors_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Z = 1.645  # one-sided, at 5%
 ON_DEVICE = 2**30  # bytes of features that are worth moving to the layer's device
+LOSS_ROUNDING = 1e-6  # A loss that rises by less than this share of itself has not worsened.
+
+# A module's loss on a batch of the held-out loader with that index, or None if it has none.
+Loss = Callable[[Any, int], float | None]
 
 
 class Refit(NamedTuple):
-    """One re-fit. ``before`` and ``after`` are held-out accuracies; chance explains a gain of up to ``noise``."""
+    """One re-fit. ``before`` and ``after`` are held-out accuracies; chance explains a gain of up to ``noise``.
+
+    The module's own held-out loss is measured only for a re-fit that its accuracy would have had kept.
+    """
 
     before: float = math.nan
     after: float = math.nan
@@ -41,6 +50,14 @@ class Refit(NamedTuple):
     accepted: bool = False
     epoch: int | None = None
     step: int | None = None
+    loss_before: float | None = None
+    loss_after: float | None = None
+
+    @property
+    def worsens_loss(self) -> bool:
+        if self.loss_before is None or self.loss_after is None:
+            return False
+        return math.isnan(self.loss_after) or self.loss_after - self.loss_before > LOSS_ROUNDING * abs(self.loss_before)
 
     @property
     def finding(self) -> str:
@@ -84,6 +101,9 @@ class RefitResult(Result):
             return "The head has converged: it was solved to its optimum, so there is nothing to re-fit."
         within = ", which is within noise" if 0 < last.gain <= last.noise else ""
         fate = "It was kept; these rows chose it." if last.accepted else "It was not kept."
+        if last.worsens_loss:
+            change = f"from {last.loss_before:.4g} to {last.loss_after:.4g}"
+            fate = f"It was not kept, because it takes the module's own held-out loss {change}."
         return (
             f"The final layer {'has converged' if self.converged else 'is still gaining'}: a re-fit of "
             f"{layers} takes held-out accuracy from {last.before:.1%} to {last.after:.1%}{within}. {fate}"
@@ -115,6 +135,8 @@ def refit_classifier(
 ) -> RefitResult:
     """Solves the final layer on ``train``, and puts it into the model if it is more accurate on ``val``.
 
+    A model that has a loss of its own, as a LightningModule's steps do, keeps no re-fit that worsens it.
+
     Frozen layers, and the old rows of an extended model, are never changed.
 
     Args:
@@ -122,9 +144,7 @@ def refit_classifier(
         apply: False only measures.
         l2: The penalty on the weights. By default it is cross-validated on ``train``.
     """
-    model = unwrapped(model)
-    inner = vars(model).get("model")  # AddClasses and AddOutput keep theirs unregistered
-    model = model if inner is None else inner
+    given, model = model, plain_model(model)
     if apply and any(isinstance(part, Calibration) and part.budget for part in model.modules()):
         raise ExtendError(
             "A re-fit would undo this model's cannibalisation budget. Use apply=False, or ICKRefit during fit, "
@@ -135,45 +155,155 @@ def refit_classifier(
             "The latest classes were solved against one old class alone, so their rows give a lead over it, not a "
             "logit, and cannot be re-fitted. To improve them, fit AddClasses again with more data."
         )
-    with isolate_rng(), uncontained(model):
-        batches = iter(progress(train, "Re-fitting the final layer"))
-        if (first := next(batches, None)) is None:
+    # The held-out data are read again if the module's loss must judge the re-fit.
+    val = list(val) if isinstance(val, Iterator) else val
+    with isolate_rng():
+        first, batches = peek(progress(train, "Re-fitting the final layer"))
+        if first is None:
             raise ExtendError("There are no training batches to re-fit on. Check the loader.")
-        call = find_call(model, io or ModelIO(), first, [layer] if layer else [])
-        final = FinalLayers(call, first, layer, _learning(model))
-        final.follow_validation(first)
-        found = refit(final, chain([first], batches), val, apply, l2)
+        example = next(iter(val), first)
+        route = find_route(given, example, io, head=layer)
+        with uncontained(model):
+            final = FinalLayers(route, example, is_named(layer, route.io), _learning(model))
+        loss = loss_of(final, transferred=False)
+        found = refit(final, ((batch, None) for batch in batches), [val], loss, apply, l2)
     return RefitResult([block.name for block in final.blocks], [found])
+
+
+def is_named(layer: str | None, io: ModelIO) -> bool:
+    """Whether the user has said which scores to re-fit."""
+    return layer is not None or io.scores is not None
+
+
+def loss_of(final: FinalLayers, transferred: bool) -> Loss:
+    """The module's own loss. An extended model's is that of its task, which is what its module logs."""
+    route = final.route
+    if not isinstance(route.module, ExtendedModel):
+        return OwnLoss(route.module, route.io, transferred)
+
+    def task_loss(batch: Any, loader_index: int) -> float:
+        reading = final.route.read(batch)
+        assert reading.scores is not None and reading.target is not None
+        task = task_of_scores(reading.scores, reading.target)
+        target = without_padding(reading.target, reading.scores, reading.mask)
+        assert target is not None
+        return float(task.loss(*task.rows(reading.scores, target)))
+
+    return task_loss
 
 
 def refit(
     final: FinalLayers,
-    train: Iterable[Any],
-    val: Iterable[Any],
+    train: Iterable[tuple[Any, Tensor | None]],
+    val: Sequence[Iterable[Any]],
+    loss: Loss,
     apply: bool,
     l2: float | None,
     distributed: bool = False,
 ) -> Refit:
-    """With ``distributed``, each rank passes its share of the batches, and all come to the same weights."""
-    seen, held = final.read(train), final.read(val)
-    with solving(seen.rest, l2):
+    """Solves the final layers, and keeps them if they are more accurate and the module's loss is no worse.
+
+    Args:
+        train: Batches, each with its examples' weights or None.
+        val: The held-out loaders. Batches without labels are left out.
+        distributed: Each rank passes its share of the batches, and all come to the same weights.
+    """
+    model = final.route.module
+    with _without_budget(model):
+        with uncontained(model):
+            final.find()
+            seen = final.read(train)
+            held = final.read((batch, None) for _, batch in _labelled(val, final))
         total = Rows(seen.rest, distributed).sum
-        # Rows that each sum to one are classes, perhaps smoothed or mixed; any others are labels of their own.
-        if seen.target.ndim == 2 and final.classes > 1 and not total((~((seen.target.sum(1) - 1).abs() < 0.01)).sum()):
-            seen.target, held.target = (x if x.ndim == 1 else x.argmax(1) for x in (seen.target, held.target))
-        elif held.target.ndim == 2 and seen.target.ndim == 1:
-            held.target = held.target.argmax(1)
-        fit = _fit_classes if seen.target.ndim == 1 else _fit_labels
-        weights = fit(final, seen, l2, distributed)
-        before, after = (_right(final, held, w) for w in ([block.weights() for block in final.blocks], weights))
-        counts = [before.sum(), after.sum(), (before != after).sum(), (~held.target.isnan()).sum()]
-        was, now, differ, count = total(torch.stack(counts)).tolist()
+        with solving(seen.rest, l2):
+            weights = _solve(final, seen, held, l2, distributed)
+            found = _accuracies(final, held, weights, total)
+        if not apply or found.gain <= 0:
+            return found
+        found = _with_losses(found, final, weights, loss, val, total)
+    if found.worsens_loss:
+        return found
+    for block, chosen in zip(final.blocks, weights, strict=True):
+        block.set(*chosen)
+    return found._replace(accepted=True)
+
+
+def _labelled(loaders: Sequence[Iterable[Any]], final: FinalLayers) -> Iterator[tuple[int, Any]]:
+    """Each batch that has a target, with its loader's index."""
+    io, target = final.route.io, final.route.plan.target
+    for index, loader in enumerate(loaders):
+        for batch in loader:
+            if io.has_target(batch) or target.loss is not None or target.path in tensors_of(batch):
+                yield index, batch
+
+
+@contextmanager
+def _without_budget(model: nn.Module) -> Iterator[None]:
+    """A budget's shift was calibrated for the present rows, so it would favour them over any others."""
+    extended = [part for part in model.modules() if isinstance(part, ExtendedModel) and part.additions]
+    shifts = [part.additions[-1].calibration.shift for part in extended[:1]]
+    before = [shift.clone() for shift in shifts]
+    try:
+        for shift in shifts:
+            shift.zero_()
+        yield
+    finally:
+        for shift, value in zip(shifts, before, strict=True):
+            shift.copy_(value)
+
+
+def _solve(final: FinalLayers, seen: Features, held: Features, l2: float | None, distributed: bool) -> list[Weights]:
+    """Also gives both targets one form: class ids, or a number for each score."""
+    if seen.target.ndim == 2 and final.classes > 1:
+        # Rows that each sum to one are classes, perhaps smoothed or mixed. Any others are labels of their own.
+        sums_to_one = (seen.target.sum(1) - 1).abs() < 0.01
+        if not Rows(seen.rest, distributed).sum((~sums_to_one).sum()):
+            seen.target = seen.target.argmax(1)
+    if seen.target.ndim == 2:
+        return _fit_labels(final, seen, l2, distributed)
+    if held.target.ndim == 2:
+        held.target = held.target.argmax(1)
+    return _fit_classes(final, seen, l2, distributed)
+
+
+def _accuracies(final: FinalLayers, held: Features, weights: list[Weights], total: Callable[[Tensor], Tensor]) -> Refit:
+    before = _right(final, held, [block.weights() for block in final.blocks])
+    after = _right(final, held, weights)
+    counts = [before.sum(), after.sum(), (before != after).sum(), (~held.target.isnan()).sum()]
+    was, now, differ, count = total(torch.stack(counts)).tolist()
     if not count:
         raise ExtendError("The held-out data have no labelled example, so a re-fit cannot be judged. Check the loader.")
-    if accepted := apply and now > was:
-        for block, chosen in zip(final.blocks, weights, strict=True):
+    return Refit(was / count, now / count, (now - was) / count, Z * math.sqrt(differ) / count)
+
+
+def _with_losses(
+    found: Refit,
+    final: FinalLayers,
+    weights: list[Weights],
+    loss: Loss,
+    val: Sequence[Iterable[Any]],
+    total: Callable[[Tensor], Tensor],
+) -> Refit:
+    """Both losses come from the same batches and the same random numbers, and are means by example, as logged."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    for index, batch in _labelled(val, final):
+        before = loss(batch, index)
+        if before is None or math.isnan(before):  # The mean over a batch without a label is NaN.
+            continue
+        with _trying(final.blocks, weights):
+            after = loss(batch, index)
+        sums += final.route.size_of(batch) * torch.tensor([before, after, 1], dtype=torch.float64)
+    before, after, count = total(sums).tolist()
+    return found._replace(loss_before=before / count, loss_after=after / count) if count else found
+
+
+@contextmanager
+def _trying(blocks: Sequence[Block], weights: list[Weights]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for block, chosen in zip(blocks, weights, strict=True):
+            stack.enter_context(restoring(block.layer, parameters=True))
             block.set(*chosen)
-    return Refit(was / count, now / count, (now - was) / count, Z * math.sqrt(differ) / count, accepted)
+        yield
 
 
 def _fit_classes(final: FinalLayers, seen: Features, l2: float | None, distributed: bool) -> list[Weights]:
@@ -201,7 +331,7 @@ def _fit_classes(final: FinalLayers, seen: Features, l2: float | None, distribut
             anchor = nn.utils.skip_init(nn.Linear, seen.inputs[index].shape[1], len(free)).requires_grad_(False)
             for parameter, value in zip(anchor.parameters(), weights[index], strict=True):
                 parameter.zero_()[: len(value)] = value
-        first, options = int(fixed is not None), _options(block, distributed)
+        first, options = int(fixed is not None), _options(block, seen, distributed)
         x, y = _near(seen.inputs[index], block), labels[seen.target] + first
         linear: Any = fit_softmax(x, y, l2, fixed_logits=fixed, classes=first + len(free), anchor=anchor, **options)
         weights[index] = block.rounded(linear.weight[: len(block.offset)], linear.bias[: len(block.offset)])
@@ -215,18 +345,17 @@ def _fit_classes(final: FinalLayers, seen: Features, l2: float | None, distribut
 
 
 def _fit_labels(final: FinalLayers, seen: Features, l2: float | None, distributed: bool) -> list[Weights]:
-    return [
-        block.rounded(
-            *fit_logistic(
-                _near(x, block), seen.target[:, block.columns], l2, **_options(block, distributed)
-            ).parameters()
-        )
-        for block, x in zip(final.blocks, seen.inputs, strict=True)
-    ]
+    weights = []
+    for block, x in zip(final.blocks, seen.inputs, strict=True):
+        linear = fit_logistic(_near(x, block), seen.target[:, block.columns], l2, **_options(block, seen, distributed))
+        weights.append(block.rounded(*linear.parameters()))
+    return weights
 
 
-def _options(block: Block, distributed: bool) -> dict[str, Any]:
-    return {"distributed": distributed, "bias": block.layer.bias is not None}
+def _options(block: Block, seen: Features, distributed: bool) -> dict[str, Any]:
+    is_weighted = Rows(seen.rest, distributed).sum((seen.weight != 1).sum()) > 0
+    weight = seen.weight if is_weighted else None
+    return {"weight": weight, "distributed": distributed, "bias": block.layer.bias is not None}
 
 
 def _near(features: Tensor, block: Block) -> Tensor:

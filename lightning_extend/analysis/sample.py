@@ -3,37 +3,40 @@
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..graph.classifier import Classifier, ReturnsProbabilities, find_classifier, last_features
-from ..graph.modes import device_of, full_precision
+from ..graph.modes import full_precision
 from ..graph.pooling import as_grid, patch_grid
 from ..graph.survey import Survey, canonical
 from ..graph.taps import INPUT, tapped
 from ..tasks import Task, is_missing
+from .route import Route, model_in
 from .summaries import summarise
 
 
 class Reservoir:
     """At most ``size`` rows: their targets, and each layer's summaries. The model runs only on rows that enter it."""
 
-    def __init__(self, model: nn.Module, io: ModelIO, task: Task | None, layers: list[str] | None, size: int) -> None:
-        self.model, self.io, self.task, self.layers, self.size = model, io, task, layers, size
+    def __init__(self, route: Route, task: Task | None, layers: list[str] | None, size: int) -> None:
+        self.route, self.task, self.layers, self.size = route, task, layers, size
+        self.io = route.io
+        self.model = route.layers_of(model_in(route.module, route.io))
         self.seen = 0
         self.generator = torch.Generator().manual_seed(0)
         self.flipped: dict[str, bool] = {}
         self.summaries: dict[str, list[Tensor]] = {}
 
     def add(self, batch: Any) -> None:
-        inputs, given = self.io.get_inputs(batch, self.model), self.io.get_target(batch)
+        inputs = self.route.inputs(batch)
+        given = self.io.get_target(batch)
         if not given.ndim or len(given) != inputs.size:
             raise ExtendError(f"A batch of {inputs.size} inputs has a target of shape {tuple(given.shape)}.")
         targets = _as_columns(given, self.task)
         if not self.flipped:
-            self._prepare(move_data_to_device(inputs.rows(slice(3)), device_of(self.model)))
+            self._prepare(inputs.rows(slice(3)).map(Tensor.clone))
             self.targets = targets.new_empty(self.size, targets.shape[1])
             self.dtype = given.dtype
         if targets.shape[1] != self.targets.shape[1]:
@@ -42,7 +45,8 @@ class Reservoir:
         if not rows:
             return
         self.targets[slots] = targets[rows]
-        inputs = move_data_to_device(inputs if len(rows) == inputs.size else inputs.rows(rows), device_of(self.model))
+        if len(rows) < inputs.size:
+            inputs = inputs.rows(rows)
         for tap, views in self._summaries(inputs).items():
             if tap not in self.summaries:
                 self.summaries[tap] = [torch.empty(self.size, view.shape[1], dtype=view.dtype) for view in views]

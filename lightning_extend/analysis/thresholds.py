@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..batches import ModelIO, one_loader
+from ..batches import ModelIO
 from ..errors import ExtendError, check_choice, nearest
-from ..graph.modes import unwrapped
-from ..metrics.scores import check_labels, labelled_rows, log_probabilities, without_padding
-from ..model.names import class_names_of
+from ..metrics.scores import ScoreKind, labelled_rows, without_padding
 from ..reporting.result import Result, Status, Table, class_labels, shorten
-from ..reporting.terminal import progress
-from .compare import old_first, reordered, scores_of
+from ..tasks import MULTICLASS
+from .pair import Pair
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -122,27 +120,9 @@ def carry_thresholds(
         min_examples: A rule with fewer old actions than this, or fewer rows of its class, is untested.
     """
     check_choice("keep", keep, Keep)
-    io, columns = io or ModelIO(), []
-    old_names, new_names = class_names_of(unwrapped(old)), class_names or class_names_of(unwrapped(new))
-    order = old_first(old_names, new_names)
-    for batch in progress(one_loader(loader), "Carrying thresholds"):
-        (before, _), (after, mask) = scores_of(old, batch, io), scores_of(new, batch, io)
-        target = without_padding(io.get_target(batch).to(after.device), after, mask)
-        if order is not None:
-            after, target = reordered(after, target, order, False)
-        assert target is not None
-        (before, labels), (after, _) = labelled_rows(before.to(after.device), target), labelled_rows(after, target)
-        if not 2 <= before.shape[1] <= after.shape[1]:
-            raise ExtendError(f"The old model has {before.shape[1]} classes, the new {after.shape[1]}. Give old first.")
-        check_labels(labels, after.shape[1])
-        tops = [log_probabilities(scores.cpu().double()).exp().max(1) for scores in (before, after)]
-        columns.append((*tops[0], *tops[1], labels.cpu()))
-    if not columns:
-        raise ExtendError("The loader gave no examples to carry the thresholds on.")
-    rows = _Rows(before.shape[1], *map(torch.cat, zip(*columns, strict=True)))
-    if rows.old_p.isnan().any() or rows.new_p.isnan().any():
-        raise ExtendError("A model gave NaN scores. Check the loader's inputs.")
-    names = class_labels(old_names if order is not None else new_names or old_names, rows.num_old)
+    pair = Pair(old, new, class_names, io or ModelIO())
+    rows = _read(pair, loader)
+    names = class_labels(pair.names, rows.num_old)
 
     given = thresholds.tolist() if hasattr(thresholds, "tolist") else thresholds
     rules = [
@@ -157,13 +137,60 @@ def carry_thresholds(
     return CarriedThresholds(thresholds.new_tensor(found) if isinstance(thresholds, Tensor) else found, keep, rules)
 
 
-class _Rows(NamedTuple):
+class _Predictions(NamedTuple):
+    """Each model's top probability and class, for every labelled row."""
+
     num_old: int
     old_p: Tensor
     old_class: Tensor
     new_p: Tensor
     new_class: Tensor
     labels: Tensor
+
+
+class _Tops:
+    """One model's top probabilities and classes. Whether it gives logits is decided when all rows have been seen."""
+
+    def __init__(self) -> None:
+        self._kind = ScoreKind()
+        self._classes: list[Tensor] = []
+        self._readings: list[list[Tensor]] = []
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.cpu().double()
+        self._classes.append(rows.argmax(1))
+        self._readings.append([reading.amax(1).exp() for reading in self._kind.readings(rows)])
+
+    def joined(self) -> tuple[Tensor, Tensor]:
+        true = ScoreKind.AS_PROBABILITIES if self._kind.probabilities else ScoreKind.AS_LOGITS
+        probabilities = torch.cat([readings[true] for readings in self._readings])
+        if probabilities.isnan().any():
+            raise ExtendError("A model gave NaN scores. Check the loader's inputs.")
+        return probabilities, torch.cat(self._classes)
+
+
+def _read(pair: Pair, loader: Iterable[Any]) -> _Predictions:
+    old_tops, new_tops = _Tops(), _Tops()
+    all_labels = []
+    for old, new in pair.read(loader, MULTICLASS, "Carrying thresholds"):
+        assert old.scores is not None and new.scores is not None
+        target = without_padding(new.target, new.scores, new.mask)
+        if target is None:
+            raise ExtendError(
+                "Found no target tensor in a batch, and thresholds are carried on labelled rows. "
+                "Give (inputs, target) or a mapping with 'labels', or set io=ModelIO(target=...)."
+            )
+        before, labels = labelled_rows(old.scores, target)
+        after, _ = labelled_rows(new.scores, target)
+        if not 2 <= before.shape[1] <= after.shape[1]:
+            raise ExtendError(f"The old model has {before.shape[1]} classes, the new {after.shape[1]}. Give old first.")
+        MULTICLASS.check(labels, after.shape[1])
+        old_tops.add(before)
+        new_tops.add(after)
+        all_labels.append(labels.cpu())
+    if not all_labels:
+        raise ExtendError("The loader gave no examples to carry the thresholds on.")
+    return _Predictions(before.shape[1], *old_tops.joined(), *new_tops.joined(), torch.cat(all_labels))
 
 
 def _by_class(given: Any, names: list[str]) -> list[tuple[int | None, float]]:
@@ -183,7 +210,7 @@ def _by_class(given: Any, names: list[str]) -> list[tuple[int | None, float]]:
     return [(index, float(value)) for index, value in pairs]
 
 
-def _carry(rows: _Rows, index: int | None, name: str, threshold: float, keep: Keep, min_examples: int) -> Rule:
+def _carry(rows: _Predictions, index: int | None, name: str, threshold: float, keep: Keep, min_examples: int) -> Rule:
     everything = torch.ones_like(rows.labels, dtype=torch.bool)
     relevant = rows.labels < rows.num_old if index is None else rows.labels == index
     acted = (rows.old_p > threshold) & (everything if index is None else rows.old_class == index)

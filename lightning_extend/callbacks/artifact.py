@@ -7,8 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from ..errors import ExtendError
+from ..modules.base import ExtendModule
 from ..runtime.internals import is_a
-from .base import AnyCallback, is_ours
+from .base import AnyCallback
 
 
 class ExtensionArtifact(AnyCallback):
@@ -20,7 +21,7 @@ class ExtensionArtifact(AnyCallback):
         self.name = name
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not is_ours(pl_module):
+        if stage == "fit" and not isinstance(pl_module, ExtendModule):
             raise ExtendError(
                 "ExtensionArtifact logs the extension of AddClasses, AddOutput or AddLayer. "
                 "For another module, use WandbLogger(log_model=True)."

@@ -1,17 +1,20 @@
 """Before training: which depth still holds the new target."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from ..analysis.probe import probe_depths
+from ..analysis.probe import MAX_ROWS, ProbeResult, probe_along
+from ..analysis.route import find_route
 from ..batches import ModelIO
 from ..errors import ExtendError
-from ..reporting.terminal import show
-from ..runtime.loaders import Pass, precision, train_loader
-from ..runtime.publishing import publish
-from .base import ResultCallback, is_ours
+from ..modules.base import ExtendModule
+from ..runtime.loaders import Pass, train_loader
+from ..runtime.ranks import gather
+from .base import ResultCallback
+from .sampling import as_in_validation
 
 
 class DepthProbe(ResultCallback):
@@ -29,7 +32,7 @@ class DepthProbe(ResultCallback):
         task: str | None = None,
         *,
         layers: list[str] | None = None,
-        max_rows: int = 2048,
+        max_rows: int = MAX_ROWS,
         loader: Iterable[Any] | None = None,
         io: ModelIO | None = None,
     ) -> None:
@@ -37,26 +40,27 @@ class DepthProbe(ResultCallback):
         self.task, self.layers, self.max_rows, self.loader = task, layers, max_rows, loader
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step:  # a resumed run has shown it
-            self.result = getattr(pl_module, "probe", None) if is_ours(pl_module) else None
-            return
-        ours: Any = pl_module if is_ours(pl_module) else None
-        result = getattr(ours, "probe", None) if self.layers is None and self.loader is None else None
-        if result is None:
-            loader = train_loader(trainer) if self.loader is None else self.loader
-            if loader is None:
-                raise ExtendError("DepthProbe has no data. Give the Trainer a training loader, or set loader=.")
-            # Every rank runs the model, which a sharded one needs, and all take rank zero's answer.
-            with precision(trainer):
-                result = probe_depths(
-                    ours.network if ours else pl_module,
-                    Pass(loader, pl_module.trainer, shard=False, shuffle=True),
-                    self.task or getattr(ours, "task", None),
-                    io=self.io_of(pl_module),
-                    layers=self.layers,
-                    max_rows=self.max_rows,
-                )
-            result = trainer.strategy.broadcast(result)
-        self.result = result
-        publish(result, trainer, pl_module)
-        show(result)
+        known: Any = pl_module.probe if isinstance(pl_module, ExtendModule) else None
+        if trainer.global_step and trainer.ckpt_path is not None:  # The run that is resumed has shown it.
+            self.result = known
+        elif known is not None and self.layers is None and self.loader is None:
+            self.report(known, trainer, pl_module, now=True)
+        else:
+            self.report(self._probe(trainer, pl_module), trainer, pl_module, now=True)
+
+    def _probe(self, trainer: Trainer, pl_module: LightningModule) -> ProbeResult:
+        loader = train_loader(trainer) if self.loader is None else self.loader
+        if loader is None:
+            raise ExtendError("DepthProbe has no data. Give the Trainer a training loader, or set loader=.")
+        find = partial(find_route, io=self.io_of(pl_module), scores=False, transferred=True)
+        task: Any = self.task
+        if isinstance(pl_module, ExtendModule):
+            route_for = partial(find, pl_module.network, steps=())
+            task = task or pl_module.task
+        else:
+            route_for = partial(find, pl_module)
+        batches = Pass(loader, trainer, "train", shard=False, shuffle=True)
+        # Every rank runs the model, which a sharded one needs, and all take rank zero's answer.
+        with as_in_validation(trainer):
+            result = probe_along(route_for, batches, task, self.layers, self.max_rows)
+        return gather(result, trainer)[0]

@@ -4,20 +4,21 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from ..analysis.forgetting import Errors, ForgettingResult
+from ..analysis.route import Reading
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
 from ..metrics import ErrorRate
 from ..metrics.scores import without_padding
-from ..model.extended import ExtendedModel
+from ..modules.add_output import AddOutput
+from ..modules.base import ExtendModule
 from ..runtime.loaders import val_loaders
-from ..runtime.settings import refuse_sharding
-from .monitor import Monitor, Seen
-from .watch import SCORES, Outputs, has_several_heads
+from ..tasks import task_named
+from .monitor import Monitor
 
 TASKS = ("old", "new")
-NEW_HEAD = ":new"
 
 
 class Forgetting(Monitor):
@@ -37,43 +38,36 @@ class Forgetting(Monitor):
         self._history: list[Errors] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        refuse_sharding(trainer)
-        if stage == "fit" and trainer.global_step == 0:  # a checkpoint is restored after this
+        # A checkpoint is restored after this.
+        if not self.is_about(pl_module) or (stage == "fit" and trainer.global_step == 0):
             self._history = []
+        super().setup(trainer, pl_module, stage)
 
     def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if _added_output(pl_module) and pl_module.task == "regression":
+        if isinstance(pl_module, AddOutput) and not task_named(pl_module.task).decides:
             raise ExtendError("Forgetting counts wrong decisions, and a regression makes none. Use LogitDrift.")
         if trainer.state.fn == "fit" and not self._history:
             _check_names(self.loader or val_loaders(trainer))
-            self.measure(trainer, pl_module)
-            self._history = [_errors(self.gathered(trainer), 0)]
+            self._measure([self])
+            self._history = [_errors(self.gathered(trainer), trainer.global_step)]
 
-    def read(self, output: Any, pl_module: LightningModule) -> Outputs:
-        io = self.io_of(pl_module)
-        if has_several_heads(output, io):
+    def update(self, loader: str, new: Reading, old: Reading | None, pl_module: LightningModule) -> None:
+        if new.several_heads and not isinstance(pl_module, ExtendModule):
             raise ExtendError(
                 "The model returns several tensors. For a head per task return {'old': ..., 'new': ...}; "
                 "for one shared head set io=ModelIO(scores=...)."
             )
-        head = _added_output(pl_module) or "new"
-        if isinstance(output, Mapping) and "old" in output and head in output:
-            return {SCORES: io.get_scores(output), NEW_HEAD: io.get_scores(output[head])}
-        return {SCORES: io.get_scores(output)}
-
-    def step_suffices(self, pl_module: LightningModule) -> bool:
-        return not _added_output(pl_module)  # its step returns the old scores only
-
-    def update(self, loader: str, seen: Seen, pl_module: LightningModule) -> None:
-        scores = seen.new[NEW_HEAD if loader == "new" and NEW_HEAD in seen.new else SCORES]
-        if loader in TASKS and (target := without_padding(seen.target, scores, seen.mask)) is not None:
-            if loader not in self._metrics:
-                self._metrics[loader] = ErrorRate(sync_on_compute=False)
-            self._metrics[loader].update(scores, target)
+        if loader not in TASKS or new.target is None:
+            return
+        scores = _new_head(new, pl_module) if loader == "new" else new.scores
+        assert scores is not None
+        if loader not in self._metrics:
+            self._metrics[loader] = ErrorRate(sync_on_compute=False)
+        self._metrics[loader].update(scores, without_padding(new.target, scores, new.mask))
 
     def conclude(self, found: dict[Any, Any], trainer: Trainer, pl_module: LightningModule) -> ForgettingResult:
-        if not self._uses_own_loader(trainer) and trainer.state.fn != "fit":
-            _check_names(self._loaders)
+        if not self._reads_own_loader(trainer) and trainer.state.fn != "fit":
+            _check_names(self._collector.loaders)
         errors = _errors(found, trainer.global_step)
         if trainer.state.fn == "fit":
             self._history.append(errors)
@@ -86,12 +80,12 @@ class Forgetting(Monitor):
         self._history = [Errors(*errors) for errors in state_dict["history"]]
 
 
-def _added_output(pl_module: LightningModule) -> str | None:
-    """The name of the output that AddOutput is learning."""
-    model = getattr(pl_module, "model", None)
-    if isinstance(model, ExtendedModel) and model.additions and model.additions[-1].layout.classes is None:
-        return model.additions[-1].layout.name
-    return None
+def _new_head(reading: Reading, pl_module: LightningModule) -> Tensor | None:
+    """The scores of the new task: those of its own head if it has one, and else the model's."""
+    if isinstance(pl_module, AddOutput):
+        return reading.outputs[pl_module.name]
+    paths = () if isinstance(pl_module, ExtendModule) else ("new", "new.logits", "new.out", "new.0")
+    return next((reading.outputs[path] for path in paths if path in reading.outputs), reading.scores)
 
 
 def _check_names(names: Iterable[str]) -> None:

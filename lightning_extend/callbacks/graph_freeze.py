@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from ..analysis.calling import Call
-from ..analysis.freeze import FreezeResult, call_for, dependencies, guard_of, plan_freeze, protected_names
+from ..analysis.freeze import FreezeResult, dependencies, guard_of, plan_freeze, protected_names, route_to
+from ..analysis.route import Route
 from ..batches import ModelIO
 from ..errors import ExtendError, OutputMovedError, listing
 from ..graph.guard import Guard, named_tensors
-from ..reporting.terminal import show
-from ..runtime.internals import is_a
-from ..runtime.loaders import precision
-from ..runtime.publishing import publish
+from ..modules.base import ExtendModule
+from ..runtime.internals import callbacks_of, is_a, pruned_parameters
+from ..runtime.loaders import Pass
+from ..runtime.ranks import gather
 from ..runtime.settings import refuse_settings
-from .base import ResultCallback, is_ours
-from .sampling import first_batches, training_data
+from .base import ResultCallback
+from .sampling import as_in_validation, training_data
 
 
 class GraphFreeze(ResultCallback):
@@ -50,18 +50,20 @@ class GraphFreeze(ResultCallback):
 
     def _forget(self) -> None:
         self._undo.close()
-        self._call: Call | Any = None
+        self._route: Route | Any = None
         self._guard: Guard | Any = None
         self._batch: Any = None
         self._unseen: dict[str, torch.nn.Parameter] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        if is_ours(pl_module):
+        if isinstance(pl_module, ExtendModule):
             raise ExtendError(f"{type(pl_module).__name__} freezes and guards its own base. Remove GraphFreeze.")
         # No hook comes after the module has built its layers and before DDP and the optimizers take them.
-        strategy, set_up = trainer.strategy, trainer.strategy.setup
+        strategy = trainer.strategy
+        set_up = strategy.setup
 
         def freeze_first(trainer: Trainer) -> None:
             self._undo.close()
@@ -75,26 +77,31 @@ class GraphFreeze(ResultCallback):
         floats = (p.dtype for p in pl_module.parameters() if p.is_floating_point())
         refuse_settings(trainer, registered=True, dtype=next(floats, torch.float32))
         trainer.strategy.model_to_device()
-        batches = first_batches(training_data(trainer, self.loader, "GraphFreeze(loader=...)"), pl_module, self.batches)
-        with precision(trainer):
-            self._call = call_for(pl_module, self.protect, batches, self.io_of(pl_module))
-            self.result = trainer.strategy.broadcast(plan_freeze(self._call, self.protect, batches))
-        frozen = {id(x): name for name, x in named_tensors(pl_module).items() if name in self.result.frozen}
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            chosen = callback._parameters_to_prune if is_a(callback, "ModelPruning") else ()
-            if pruned := [frozen[key] for layer, name in chosen if (key := id(getattr(layer, name))) in frozen]:
-                raise OutputMovedError(
-                    f"ModelPruning would change {listing(pruned)}, which the protected outputs depend on. "
-                    "Keep its parameters_to_prune to layers that still learn."
-                )
+        loader = training_data(trainer, self.loader, "GraphFreeze(loader=...)")
+        batches = list(Pass(loader, trainer, "train", shard=False, shuffle=True, limit=max(self.batches, 0)))
+        with as_in_validation(trainer):
+            self._route = route_to(pl_module, self.protect, batches, self.io_of(pl_module), transferred=True)
+            plan = plan_freeze(self._route, self.protect, batches)
+        self.result = gather(plan, trainer)[0]
+        self._refuse_pruning(trainer, pl_module)
         self.result.apply(pl_module)
         self._batch = batches[0]
         self._unseen = {n: pl_module.get_parameter(n) for n in self.result.never_ran if n in self.result.trainable}
 
+    def _refuse_pruning(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        frozen = {id(x): name for name, x in named_tensors(pl_module).items() if name in self.result.frozen}
+        prunings = [callback for callback in callbacks_of(trainer) if is_a(callback, "ModelPruning")]
+        pruned = [frozen[id(x)] for pruning in prunings for x in pruned_parameters(pruning) if id(x) in frozen]
+        if pruned:
+            raise OutputMovedError(
+                f"ModelPruning would change {listing(pruned)}, which the protected outputs depend on. "
+                "Keep its parameters_to_prune to layers that still learn."
+            )
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.result.apply(pl_module)  # sync_batchnorm has replaced modules
-        with precision(trainer):
-            self._guard = guard_of(self._call, self.result, self._batch)
+        with as_in_validation(trainer):
+            self._guard = guard_of(self._route, self.result, self._batch)
         self._check(trainer)
         # The count is in the message, so one more module in eval mode still draws the warning.
         self._undo.enter_context(warnings.catch_warnings())
@@ -102,19 +109,20 @@ class GraphFreeze(ResultCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo.close()
-        publish(self.result, trainer, pl_module)
-        show(self.result)
+        self.report(self.result, trainer, pl_module, now=True)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._batch = batch if self._unseen else None
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A parameter that never ran in the trace is traced when it first gets a gradient, before it can move."""
-        if not (woken := [name for name, p in self._unseen.items() if p.grad is not None]):
+        woken = [name for name, p in self._unseen.items() if p.grad is not None]
+        if not woken:
             return
-        with precision(trainer):
-            found = dependencies(self._call, self.protect, [self._batch])
-        if missed := [name for name in woken if name in found.tensors]:
+        with as_in_validation(trainer):
+            found = dependencies(self._route, self.protect, [self._batch])
+        missed = [name for name in woken if name in found.tensors]
+        if missed:
             raise OutputMovedError(
                 f"On this batch the protected outputs depend on {listing(missed)}, which never ran in the trace and "
                 "would now be trained. Raise GraphFreeze(batches=...), or give it a loader= that takes every branch."
@@ -139,5 +147,5 @@ class GraphFreeze(ResultCallback):
         self._forget()
 
     def _check(self, trainer: Trainer) -> None:
-        with precision(trainer):
+        with as_in_validation(trainer):
             self._guard.check()

@@ -1,34 +1,35 @@
 """Re-fitting the final layer whenever a stage of the learning rate ends."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
-from itertools import chain
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
-from ..analysis.calling import find_call
 from ..analysis.final_layers import FinalLayers
-from ..analysis.refit import Refit, RefitResult, refit
+from ..analysis.refit import Refit, RefitResult, is_named, loss_of, refit
+from ..analysis.route import find_route, plain_model
 from ..batches import ModelIO
 from ..errors import ExtendError
 from ..model.containment import uncontained
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
 from ..reporting.terminal import progress
-from ..runtime.internals import is_a
-from ..runtime.loaders import Pass, precision, val_loaders
+from ..runtime.internals import callbacks_of, is_a
+from ..runtime.loaders import Pass, train_loaders, val_loaders
 from ..runtime.settings import refuse_sharding
-from .base import ResultCallback, is_ours
-from .sampling import first_batches, training_data
+from .base import ResultCallback, io_of_module
+from .sampling import as_in_validation, training_data
 from .stages import Stages, is_last_validation
 
 
 class ICKRefit(ResultCallback):
     """Solves the final layer before the validation that follows each stage boundary, and keeps it if it is better.
 
-    The gain, logged as ``ick/gain``, says whether training has converged.
+    Better is more accurate on held-out data, and no worse by the module's own loss. The gain, logged as
+    ``ick/gain``, says whether training has converged.
 
     Args:
         layer: The head to re-fit, if the module has several.
@@ -57,8 +58,10 @@ class ICKRefit(ResultCallback):
         self._reset()
 
     def _reset(self) -> None:
-        self.result, self._stages, self._due = None, Stages(), False
-        self._batches, self._epoch_length = 0, math.inf  # the longest epoch so far; a whole epoch, once known
+        self._stages = Stages()
+        self._due = False
+        self._batches = 0  # The longest epoch so far.
+        self._epoch_length = math.inf  # A whole epoch, once it is known.
         self._final: FinalLayers | Any = None
 
     @property
@@ -76,11 +79,12 @@ class ICKRefit(ResultCallback):
         self.result = state["result"] and RefitResult(state["result"][0], [Refit(*row) for row in state["result"][1]])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
         self._reset()
         refuse_sharding(trainer)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in callbacks_of(trainer):
             if self.apply and is_a(callback, "WeightAveraging", "StochasticWeightAveraging"):
                 raise ExtendError(
                     f"{type(callback).__name__} keeps weights of its own, which a re-fit would not reach. "
@@ -92,20 +96,27 @@ class ICKRefit(ResultCallback):
         if isinstance(pl_module, AddClasses | AddOutput) and pl_module.solved:
             self.report(RefitResult([], [Refit(epoch=trainer.current_epoch, step=self._step)]), trainer, pl_module)
             return
-        model: Any = pl_module.model if is_ours(pl_module) else pl_module
+        training = Pass(self._training_data(trainer), trainer, "train", shard=False, shuffle=True, limit=1)
+        first = next(iter(training), None)
+        if first is None:
+            raise ExtendError("ICKRefit has no training batch to read. Check the loader.")
+        io = self._io_of_head(pl_module)
+        # A validation step is traced on a batch of its own kind, and training batches are then given that form.
+        held_out = (next(iter(batches), None) for batches in self._held_out(trainer, pl_module, shard=False))
+        example = next((batch for batch in held_out if batch is not None and io.has_target(batch)), first)
+        learning = [p for group in _groups(trainer) for p in group["params"] if p.requires_grad]
+        with as_in_validation(trainer), uncontained(plain_model(pl_module)):
+            route = find_route(pl_module, example, io, head=self.layer, transferred=True)
+            self._final = FinalLayers(route, example, is_named(self.layer, io), learning)
+            self._final.read([(first, None)])  # A wrong target is then an error now, not at the first boundary.
+        self._stages.rate = self._stages.rate or self._rate(trainer)
+
+    def _io_of_head(self, pl_module: LightningModule) -> ModelIO:
         io = self.io_of(pl_module)
         if isinstance(pl_module, AddOutput):
-            io = replace(io, scores=pl_module.name)
-        if not (batches := first_batches(self._training_data(trainer), pl_module, 1)):
-            raise ExtendError("ICKRefit has no training batch to read. Check the loader.")
-        learning = [p for group in _groups(trainer) for p in group["params"] if p.requires_grad]
-        with precision(trainer), uncontained(model):
-            call = find_call(model, io, batches[0], [self.layer] if self.layer else [])
-            self._final = FinalLayers(call, batches[0], self.layer, learning)
-            self._final.follow_validation(batches[0])
-            self._final.read(batches)  # so that a wrong target is an error now, not at the first boundary
-        self._held_out(trainer, pl_module)
-        self._stages.rate = self._stages.rate or self._rate(trainer)
+            return replace(io, scores=pl_module.name)
+        # Another callback's ``scores`` may well name the old head, which is not the one to re-fit.
+        return io if self.io is not None else replace(io, scores=io_of_module(pl_module).scores)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -139,23 +150,11 @@ class ICKRefit(ResultCallback):
         history = self.result.history if self.result else []
         if history and history[-1].step == trainer.global_step:  # a resumed run may validate again
             return
-        limit = trainer.limit_train_batches
-        if trainer.num_training_batches == math.inf and self._epoch_length == math.inf:  # the data may have no end
-            limit = self._batches
-        train = Pass(self._training_data(trainer), pl_module.trainer, limit=limit)
-        val = chain.from_iterable(self._held_out(trainer, pl_module))
-        with precision(trainer), uncontained(self._final.call.model):
-            if isinstance(pl_module, AddClasses) and pl_module.max_cannibalisation:
-                pl_module.addition.calibration.shift.zero_()  # it is calibrated anew next
-            self._final.find()
-            found = refit(
-                self._final,
-                progress(train, "Re-fitting the final layer"),
-                filter(self._final.call.io.has_target, val),
-                apply,
-                self.l2,
-                trainer.world_size > 1,
-            )
+        held_out = self._held_out(trainer, pl_module)
+        train = progress(self._training_batches(trainer), "Re-fitting the final layer")
+        loss = loss_of(self._final, transferred=True)
+        with as_in_validation(trainer):
+            found = refit(self._final, train, held_out, loss, apply, self.l2, trainer.world_size > 1)
         if found.accepted:  # momentum and moments belong to the weights that are gone
             for optimizer in trainer.optimizers:
                 for parameter in (p for block in self._final.blocks for p in block.parameters):
@@ -167,17 +166,31 @@ class ICKRefit(ResultCallback):
     def _training_data(self, trainer: Trainer) -> Any:
         return training_data(trainer, self.train_loader, "ICKRefit(train_loader=...)")
 
-    def _held_out(self, trainer: Trainer, pl_module: LightningModule) -> list[Pass]:
+    def _training_batches(self, trainer: Trainer) -> Iterator[tuple[Any, Tensor | None]]:
+        """The batches of every loader that the run reads, each with the weights that its sampler gives its rows."""
+        limit = trainer.limit_train_batches
+        if trainer.num_training_batches == math.inf and self._epoch_length == math.inf:  # The data may have no end.
+            limit = self._batches
+        for loader in train_loaders(trainer) if self.train_loader is None else [self.train_loader]:
+            for loaded in Pass(loader, trainer, "train", limit=limit).loaded():
+                yield loaded.batch, loaded.weights
+
+    def _held_out(self, trainer: Trainer, pl_module: LightningModule, shard: bool = True) -> list[Iterable[Any]]:
+        """The held-out loaders, each at the position of its ``dataloader_idx``."""
         if self.loader is not None:
-            return [Pass(self.loader, pl_module.trainer)]
+            return [Pass(self.loader, trainer, "val", shard=shard)]
         loaders = val_loaders(trainer) if trainer.enable_validation else {}
-        if isinstance(pl_module, AddOutput) and len(loaders) > 1:
-            loaders.pop("old", None)  # it has the labels of the base's task
         if not loaders:
             raise ExtendError(
                 "ICKRefit judges a re-fit on held-out data. Give fit a validation loader, or set loader=."
             )
-        return [Pass(loader, pl_module.trainer, limit=trainer.limit_val_batches) for loader in loaders.values()]
+        passes: list[Iterable[Any]] = []
+        for index, (name, loader) in enumerate(loaders.items()):
+            if name == "old" and isinstance(pl_module, AddOutput) and len(loaders) > 1:
+                passes.append([])  # It has the labels of the base's task.
+            else:
+                passes.append(Pass(loader, trainer, "val", index, shard=shard, limit=trainer.limit_val_batches))
+        return passes
 
     def _rate(self, trainer: Trainer) -> float:
         weight = self._final.blocks[0].layer.weight

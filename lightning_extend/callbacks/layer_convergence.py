@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from ..analysis.convergence import FixedInputs, SimilarityResult, similarities
+from ..analysis.route import find_route
 from ..batches import ModelIO
-from ..runtime.loaders import Pass, precision, val_loaders
+from ..modules.base import ExtendModule
+from ..runtime.loaders import Pass, val_loaders
+from ..runtime.ranks import gather
 from ..runtime.settings import refuse_sharding
-from .base import ResultCallback, is_ours
-from .sampling import training_data
+from .base import ResultCallback
+from .sampling import as_in_validation, training_data
 
 
 class LayerConvergence(ResultCallback):
@@ -51,18 +55,23 @@ class LayerConvergence(ResultCallback):
         self.result = SimilarityResult(**state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage == "fit":
             refuse_sharding(trainer)
-            self.result = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loader = next(iter(val_loaders(trainer).values()), None) if self.loader is None else self.loader
-        loader = training_data(trainer, loader, "LayerConvergence(loader=...)")
-        model: Any = pl_module.network if is_ours(pl_module) else pl_module
-        with precision(trainer):
-            batches = Pass(loader, pl_module.trainer, shard=False, shuffle=True)
-            self._fixed = FixedInputs(model, batches, self.layers, self.examples, self.io_of(pl_module))
-            self._before, self._step = self._fixed.subspaces(), trainer.global_step
+        held_out = next(iter(val_loaders(trainer).values()), None) if self.loader is None else self.loader
+        loader = training_data(trainer, held_out, "LayerConvergence(loader=...)")
+        batches = Pass(loader, trainer, "train" if held_out is None else "val", shard=False, shuffle=True)
+        finder = partial(find_route, io=self.io_of(pl_module), transferred=True)
+        model: Any = pl_module
+        if isinstance(pl_module, ExtendModule):
+            finder = partial(finder, steps=())
+            model = pl_module.network
+        with as_in_validation(trainer):
+            self._fixed = FixedInputs(finder, model, batches, self.layers, self.examples)
+            self._before = self._fixed.subspaces()
+        self._step = trainer.global_step
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_last_batch:
@@ -71,16 +80,21 @@ class LayerConvergence(ResultCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fixed is None or trainer.global_step == self._step:
             return
-        with precision(trainer):
+        with as_in_validation(trainer):
             now = self._fixed.subspaces()
         directions = {layer: basis.shape[1] for layer, basis in now.items()}
         # BatchNorm statistics differ between ranks.
-        scores, directions = trainer.strategy.broadcast((similarities(self._before, now), directions))
-        self._before, self._step = now, trainer.global_step
-        earlier, times = (self.result.history, self.result.times) if self.result else ({}, [])
+        scores, directions = gather((similarities(self._before, now), directions), trainer)[0]
+        self._before = now
+        self._step = trainer.global_step
+
+        earlier = self.result.history if self.result else {}
+        times = self.result.times if self.result else []
         history = {layer: [*earlier.get(layer, [math.nan] * len(times)), score] for layer, score in scores.items()}
-        found = (history, [*times, self._step], directions, self._fixed.examples, "step", "the reading before")
-        self.report(SimilarityResult(*found), trainer, pl_module)
+        result = SimilarityResult(
+            history, [*times, self._step], directions, self._fixed.examples, axis="step", against="the reading before"
+        )
+        self.report(result, trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._forget()

@@ -1,14 +1,16 @@
-"""The data that a callback reads outside the Trainer's own loops."""
+"""The data that a callback reads outside the Trainer's own loops, and the setting in which it runs a step on them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from ..errors import ExtendError
 from ..runtime.internals import is_a
-from ..runtime.loaders import Pass, train_loader
+from ..runtime.loaders import precision, train_loader
+from ..runtime.stages import in_stage
 
 
 def training_data(trainer: Trainer, given: Any, argument: str) -> Any:
@@ -20,6 +22,8 @@ def training_data(trainer: Trainer, given: Any, argument: str) -> Any:
     return loader
 
 
-def first_batches(loader: Any, module: LightningModule, count: int) -> list[Any]:
-    """A fair sample of batches, the same on every rank."""
-    return list(Pass(loader, module.trainer, shard=False, shuffle=True, limit=max(count, 0)))
+@contextmanager
+def as_in_validation(trainer: Trainer) -> Iterator[None]:
+    """The stage and the autocast that a validation step finds. Hooks run outside both."""
+    with in_stage(trainer, "val"), precision(trainer):
+        yield

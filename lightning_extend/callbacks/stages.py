@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 
+from ..runtime.internals import can_stop_early
+
 LEVELS = (0.5, 0.1)  # of a smooth cycle's peak; the end of the cycle is its third boundary
 SLIGHT = 0.97  # a smaller drop is part of a smooth schedule, even after a rest
 
@@ -53,5 +55,5 @@ def is_last_validation(trainer: Trainer, epoch_length: float) -> bool:
 
     ahead = (epochs and epochs * steps(epoch_length)) + steps(batch) - steps(done)
     out_of_steps = 0 <= trainer.max_steps < trainer.global_step + ahead
-    stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
+    stopping = trainer.should_stop and can_stop_early(trainer)
     return stopping or out_of_steps or 0 <= (trainer.max_epochs or -1) <= epoch + epochs

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..analysis.route import find_route
 from ..batches import ModelIO
 from ..errors import ExtendError, listing
-from ..graph.modes import device_of, evaluating
 from ..model.names import class_names_of
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
@@ -237,11 +238,17 @@ class FileData(LightningDataModule):
 
     def _width(self) -> int:
         """The number of scores of a model that does not name them."""
-        io = getattr(self.module, "io", None) or ModelIO()
-        model = io.get_model(getattr(self.module, "original", self.module))
-        first = self.encode(self.rows(next(split for split in LABELLED if self.sources[split]))[:1])
-        with evaluating(model):
-            return io.get_scores(io.get_inputs(first, model).map(lambda x: x.to(device_of(model))).run(model)).shape[-1]
+        module: Any = self.module
+        rows = self.rows(next(split for split in LABELLED if self.sources[split]))[:1]
+        batch = {**self.encode(rows), "id": [row.id for row in rows]}
+        io = getattr(module, "io", None) or ModelIO()
+        if isinstance(module, ExtendModule):
+            route = find_route(module.original, batch, replace(io, model=None), steps=())
+        else:
+            route = find_route(module, batch, io)
+        scores = route.read(batch).scores
+        assert scores is not None
+        return scores.shape[-1]
 
     def loader(self, examples: Any, shuffle: bool = False) -> DataLoader[Any]:
         options: dict[str, Any] = {"batch_size": self.batch_size, "num_workers": self.num_workers}

@@ -1,41 +1,17 @@
 """A run's random numbers: kept apart from those of an extra pass, and kept in its checkpoints."""
 
 import random
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
+from ..graph.random_state import WITH_GENERATOR, RandomState
 from .internals import before_first_draw, running_training_loaders, wrapped_sampler
 from .ranks import gather
 
 RANDOM_STATES = "random_states"  # The key in a checkpoint, with an entry for each rank.
-WITH_GENERATOR = ("cuda", "mps")  # The kinds of device whose random numbers do not come from the host.
-
-
-class RandomState(NamedTuple):
-    """The state of the global generators."""
-
-    python: tuple[Any, ...]
-    numpy: dict[str, Any]
-    on_host: torch.Tensor
-    on_device: torch.Tensor | None
-
-    @classmethod
-    def now(cls, device: torch.device) -> "RandomState":
-        on_device = None
-        if device.type in WITH_GENERATOR:
-            on_device = torch.get_device_module(device).get_rng_state(device)
-        numpy = _with_lists(np.random.get_state(legacy=False))
-        return cls(random.getstate(), numpy, torch.get_rng_state(), on_device)
-
-    def restore(self, device: torch.device) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.on_host.cpu())
-        if self.on_device is not None:
-            torch.get_device_module(device).set_rng_state(self.on_device.cpu(), device)
 
 
 class OwnRandomNumbers:
@@ -129,10 +105,3 @@ def _loader_generators(trainer: Trainer) -> list[torch.Generator]:
             if isinstance(generator, torch.Generator):
                 generators.append(generator)
     return generators
-
-
-def _with_lists(state: Any) -> Any:
-    """NumPy sets a state many times quicker from lists than from arrays, which ``weights_only`` would also refuse."""
-    if isinstance(state, dict):
-        return {name: _with_lists(value) for name, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state

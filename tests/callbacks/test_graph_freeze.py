@@ -381,17 +381,18 @@ def test_a_new_head_left_in_eval_mode_still_draws_the_warning():
         fit(TwoHeads().eval())
 
 
-def test_other_batches_need_io():
+def test_other_batches_need_a_step_or_io():
     class Triples(TwoHeads):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch[1:], batch_idx)
 
     batches = data(collate_fn=lambda rows: (None, *torch.utils.data.default_collate(rows)))
     with pytest.raises(lx.ExtendError, match=r"ModelIO\(inputs="):
-        tiny.trainer(callbacks=[lx.GraphFreeze("old_head")], limit_val_batches=0).fit(Triples(), batches)
-    module, freeze = Triples(), lx.GraphFreeze("old_head", io=lx.ModelIO(inputs=1))
-    tiny.trainer(callbacks=[freeze], limit_val_batches=0).fit(module, batches)
-    assert not module.trunk[0].weight.requires_grad
+        lx.freeze_graph(tiny.mlp(), "0", batches)
+    for io in (None, lx.ModelIO(inputs=1)):
+        module = Triples()
+        tiny.trainer(callbacks=[lx.GraphFreeze("old_head", io=io)], limit_val_batches=0).fit(module, batches)
+        assert not module.trunk[0].weight.requires_grad
 
 
 def test_a_compiled_module():

@@ -153,6 +153,8 @@ class Editing(Bypassing):
 
 
 class Tempered(Plain):
+    """Its steps leave out what its forward adds."""
+
     def forward(self, x):
         return self.net(x) / 2
 
@@ -166,7 +168,7 @@ def test_a_step_that_is_not_a_plain_forward(base, kind):
     if kind is Editing:
         module.training_step = lambda batch: Plain.loss(module, batch)
     trainer.fit(module, *(tiny.loader(shaped(x), y) for x, y in (TRAIN, VAL)))
-    assert_counted(trainer, *((Tempered(base), module) if kind is Tempered else (base, module.net)))
+    assert_counted(trainer, base, module.net)
 
 
 class Hooked(Plain):
@@ -180,6 +182,9 @@ class Hooked(Plain):
     def forward(self, x):
         self.net(x)
         return self.kept["scores"] * self.scale
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
     def on_train_epoch_start(self):
         self.scale = 2.0

@@ -1,0 +1,323 @@
+"""Choosing the way into a module, and verifying it on one batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...batches import Inputs, ModelIO, has_forward, takes_argument
+from ...errors import ExtendError, listing
+from ...graph.modes import unwrapped
+from ...graph.taps import find_layer, layer_of
+from ...logs import Fallbacks
+from .entries import ExtendsAModel, Forward, Step, as_batch, aside, overrides, plain_model, size_of, tensors_of
+from .recording import Plan, StandIn
+from .route import Route
+from .sources import ScoreSource, TargetSource, by_example, find_scores, find_target
+from .trace import Place, Trace, tappable
+
+STEPS = ("validation_step", "training_step")
+
+
+class _Unsuited(Exception):
+    """A step that works, but does not compute what is wanted. The message says how."""
+
+
+class _Augments(_Unsuited):
+    """A training step that changes its inputs at random."""
+
+
+def find_route(
+    module: nn.Module,
+    batch: Any,
+    io: ModelIO | None = None,
+    *,
+    scores: bool = True,
+    target: bool = True,
+    head: str | None = None,
+    layers: Sequence[str] = (),
+    steps: Sequence[str] = STEPS,
+    loader_index: int = 0,
+    transferred: bool = False,
+    strict: bool = True,
+    fallbacks: Fallbacks | None = None,
+) -> Route:
+    """The first of the module's steps that computes what is wanted, or else its forward.
+
+    Args:
+        scores: False if only layers are wanted.
+        target: False if the target is not worth a pass of its own, which one that the step computes would take.
+        head: The layer whose output is the scores, if the caller knows it.
+        layers: The taps that must run, and are recorded.
+        steps: Those to try, in order. With none, the route is the forward.
+        transferred: Whether a Trainer has applied the transfer hooks to the batches.
+        strict: Whether a step that fails is an error, unless ``io`` says what to run. Else the forward stands in.
+    """
+    io = io or ModelIO()
+    if isinstance(unwrapped(module), ExtendsAModel):
+        io = replace(io, model=None)  # That field has chosen the module's base already.
+    module = plain_model(module)
+    for layer in [*layers, *([] if head is None else [head])]:
+        find_layer(module, layer_of(layer))
+    if io.model is not None:
+        io.get_model(module)  # This refuses a name that is no submodule.
+    finder = _Finder(module, batch, io, scores, target, head, tuple(layers))
+    told = io.model is not None or io.inputs is not None
+    problems: list[str] = []
+    given_up = None
+    failure = None
+    for name in steps_of(module, steps):
+        try:
+            return finder.through_step(name, loader_index, transfers=not transferred)
+        except _Unsuited as reason:
+            problems.append(f"Its {name} {reason}.")
+            if isinstance(reason, _Augments):
+                given_up = f"its {name} {reason}"
+        except ExtendError as error:
+            problems.append(f"Cannot follow {type(module).__name__}.{name}. {error}")
+            given_up = f"its {name} could not be followed ({error.__cause__ or error!r})"
+            failure = error
+            if scores:  # Another step's scores need not be this one's.
+                break
+    if failure is not None and strict and not told and io.has_target(batch):
+        raise ExtendError(" ".join(problems)) from failure.__cause__
+    try:
+        route = finder.through_forward()
+    except ExtendError as error:
+        raise ExtendError(" ".join([str(error), *problems])) from error.__cause__
+    if given_up is not None and not told:
+        what = f"on what {type(module).__name__}'s step does to its inputs, and called its forward"
+        (fallbacks or Fallbacks()).give_up(what, given_up)
+    return route
+
+
+def model_in(module: nn.Module, io: ModelIO) -> nn.Module:
+    """The part of a module whose layers have the names that the user knows: what ``io`` would call, if anything."""
+    return unwrapped(io.get_model(module)) if _is_callable(module, io) else module
+
+
+def route_of_old_model(old: nn.Module, new: Route, batch: Any, transferred: bool = False) -> Route:
+    """A route on which an old model gets the inputs that the new one gets, prepared in the same way."""
+    old = plain_model(old)
+    io = new.io
+    if io.model is not None and io.model not in dict(old.named_modules()):
+        io = replace(io, model=None)
+    names = dict(old.named_modules())
+    layers = [layer for layer in new.plan.layers if layer_of(layer) in names]
+    scores = new.plan.scores is not None or not layers
+    find = partial(find_route, old, batch, io, scores=scores, layers=layers, transferred=transferred)
+    if isinstance(new.entry, Forward):
+        # A module with several parts and no forward can be entered only through its steps.
+        return find(steps=() if _is_callable(old, io) else STEPS)
+    steps = [new.entry.name, *STEPS]
+    if any(steps_of(old, steps)):
+        return find(steps=steps, loader_index=new.entry.loader_index)
+    return new.with_stand_in(replace(_stand_in(io.get_model(old), new), layers=layers))
+
+
+def _is_callable(module: nn.Module, io: ModelIO) -> bool:
+    weighted = [child for child in module.children() if list(child.parameters())]
+    return io.model is not None or has_forward(module) or len(weighted) == 1
+
+
+def _stand_in(old: nn.Module, new: Route) -> StandIn:
+    """The old model in place of the layer that it is an earlier state of, or else of all that the step runs."""
+    weighted = {name for name in new.ran if list(new.module.get_submodule(name).parameters(recurse=False))}
+    own_names = [name for name, _ in old.named_parameters()]
+    for name, layer in tappable(new.module).items():
+        holds_all = all(f"{other}.".startswith(f"{name}.") or not name for other in weighted)
+        alike = type(unwrapped(layer)) is type(old) and [key for key, _ in layer.named_parameters()] == own_names
+        if name in new.ran and holds_all and alike:
+            return StandIn(name, old, ends=new.plan.scores is None)
+    first = new.plan.first.of
+    if new.plan.scores is None or new.plan.scores.is_layer:
+        return StandIn(first, old, ends=True)
+    if all(f"{other}.".startswith(f"{first}.") or not first for other in weighted):
+        return StandIn(first, old, ends=False)
+    raise ExtendError(
+        f"{type(new.module).__name__}.{new.entry.name} computes its scores from several layers, so a plain "
+        f"{type(old).__name__} has no place in it. Give the old model as a {type(new.module).__name__} too, or set "
+        "io=ModelIO(model=...) to the layer whose output it should be compared with."
+    )
+
+
+def steps_of(module: nn.Module, names: Sequence[str]) -> Iterator[str]:
+    for name in dict.fromkeys(names):
+        # With manual optimisation, a training step changes the weights itself.
+        is_safe = name != "training_step" or getattr(module, "automatic_optimization", False)
+        if is_safe and hasattr(module, "on_validation_start") and overrides(module, name):
+            yield name
+
+
+class _Finder:
+    """Traces an entry on the batch, and makes the plan for it."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        batch: Any,
+        io: ModelIO,
+        scores: bool,
+        target: bool,
+        head: str | None,
+        layers: tuple[str, ...],
+    ) -> None:
+        self.module = module
+        self.batch = batch
+        self.io = io
+        self.scores = scores
+        self.target = target
+        self.head = head
+        self.layers = layers
+
+    def through_step(self, name: str, loader_index: int, transfers: bool) -> Route:
+        if not tensors_of(as_batch(self.batch)):
+            raise _Unsuited("takes batches whose tensors cannot be found")
+        head = self._head_in_step()
+        failure = None
+        for example in self._examples():
+            try:
+                step = Step(self.module, name, self.io, example, loader_index, transfers)
+                ready = step.transferred(example)
+            except (AttributeError, RuntimeError) as error:  # A transfer hook needs the Trainer.
+                raise _failed(error) from error
+            trace = self._trace(step, step.arguments(ready), head)
+            failure = trace.error if self._lacks(trace, head) else None
+            if failure is None:
+                break
+        if failure is not None:
+            raise _failed(failure) from failure
+        if self._lacks(trace, head):
+            raise _Unsuited(f"never ran {self._lacks(trace, head)}")
+        if name == "training_step" and trace.augments:
+            raise _Augments("draws random numbers, as augmentation does")
+        return self._route(step, trace, ready, head)
+
+    def _head_in_step(self) -> str | None:
+        """The user's ``model`` is the layer to read, and their ``scores`` are a field of that layer's output."""
+        if self.head is not None or (self.layers and not self.scores):
+            return self.head
+        is_named = self.io.model is not None or (self.scores and self.io.scores is not None)
+        if is_named and _is_callable(self.module, self.io):
+            return self._name_of(self.io.get_model(self.module))
+        return None
+
+    def _examples(self) -> list[Any]:
+        """The batch. If it has no labels, also with some, as most steps need them. They reach only the loss."""
+        batch = as_batch(self.batch)
+        if isinstance(batch, tuple | list) and len(batch) == 3 and self.io.get_ids(batch) is not None:
+            return [batch, batch[:2]]  # A validation step may not expect the index that training batches have.
+        if self.io.has_target(batch) or self.io.target is not None:
+            return [batch]
+        labels = torch.zeros(size_of(batch), dtype=torch.long)
+        if isinstance(batch, Mapping):
+            return [batch, {**batch, "labels": labels}]
+        if isinstance(batch, Tensor):  # A step that expects a pair would take the first two rows for one.
+            return [[batch, labels], batch]
+        return [batch, [*batch, labels]] if isinstance(batch, tuple | list) else [batch]
+
+    def through_forward(self) -> Route:
+        model = self.io.get_model(self.module)
+        entry = Forward(model, self.io)
+        inputs = entry.inputs(self.batch)
+        place = Place(self._name_of(model), 0)
+        source = ScoreSource(place if self.head is None else Place(self.head, 0)) if self.scores else None
+        ran: frozenset[str] = frozenset()
+        if self.layers or self.head is not None:
+            trace = self._trace(entry, inputs, self.head)
+            remedy = "Set io=ModelIO(model=..., inputs=...) to what should run."
+            if trace.error is not None:
+                raise ExtendError(f"{type(model).__name__} failed on a batch with {trace.error!r}. {remedy}")
+            if self._lacks(trace, self.head):
+                raise ExtendError(f"{type(model).__name__} never ran {self._lacks(trace, self.head)}. {remedy}")
+            ran = frozenset(name for name in trace.turns if isinstance(name, str))
+        last = None if self.head is None or self.layers else Place(self.head, 0)
+        route = Route(self.module, entry, self.io, Plan(source, TargetSource(), self.layers, place, last), ran)
+        return self._with_own_alignment(route, model, entry.inputs(self.batch), self.batch) if self.scores else route
+
+    def _trace(self, entry: Any, inputs: Inputs, head: str | None) -> Trace:
+        with aside(self.module, parameters=entry.name == "training_step"), torch.compiler.set_stance("force_eager"):
+            return Trace(self.module, entry, inputs, head)
+
+    def _lacks(self, trace: Trace, head: str | None) -> str:
+        """What the run did not reach, in words."""
+        done = {name for call in trace.calls for name in call.ran} if trace.error else set(trace.turns)
+        wanted = [*map(layer_of, self.layers), *([] if head is None else [head])]
+        missing = [name or "forward" for name in wanted if name not in done]
+        return listing(missing) if missing or trace.calls else "a layer with weights"
+
+    def _route(self, step: Step, trace: Trace, ready: Any, head: str | None) -> Route:
+        tensors = tensors_of(ready)
+        given = self.io.get_target(ready) if self.io.has_target(ready) else None
+        source, target, match = None, TargetSource(), None
+        if self.scores:
+            size = size_of(ready)
+            labels = next((path for path, tensor in tensors.items() if tensor is given), None)
+            source, match = find_scores(trace, self.io, head, size, labels)
+        if match is not None and match.use.target is not None:
+            scores = by_example(match.use.scores, size) if match.call is None else match.call.outputs[match.path]
+            target = find_target(match, scores, tensors, given, told=self.io.target is not None)
+            if target.loss is not None and not self.target:
+                target = TargetSource()
+
+        first = next(call for call in trace.calls if call.outermost)
+        last = self._last(trace, source, target)
+        if head is not None and source is None:
+            last = Place(head, 0)
+        plan = Plan(source, target, self.layers, first.place, last)
+        route = Route(self.module, step, self.io, plan, frozenset(n for n in trace.turns if isinstance(n, str)))
+        if source is not None and (match is None or match.use.target is None):
+            return self._with_own_alignment(route, self.module.get_submodule(first.place.of), first.inputs, ready)
+        return route
+
+    def _last(self, trace: Trace, source: ScoreSource | None, target: TargetSource) -> Place:
+        """The last event that matters. The step's later metrics and logging must not run again."""
+        wanted = {*map(layer_of, self.layers)}
+        places = set() if source is None else {source.place, *source.others}
+        if target.loss is not None:
+            places.add(target.loss)
+        for call in trace.calls:
+            if call.place.turn == 0 or wanted & call.ran:
+                places.add(call.place)
+        return next(place for place in reversed(trace.events) if place in places)
+
+    def _with_own_alignment(self, route: Route, model: nn.Module, inputs: Inputs, batch: Any) -> Route:
+        """Where no loss showed how labels per token line up with the scores, the model's own loss may."""
+        given = self.io.get_target(batch) if self.io.has_target(batch) else None
+        if given is None or given.ndim != 2 or given.is_floating_point() or callable(self.io.target):
+            return route
+        tokens = [x for x in inputs.tensors if x.shape == given.shape and not x.is_floating_point()]
+        if not tokens:
+            return route
+        given = given.to(tokens[0].device)
+        if takes_argument(model, "labels"):
+            labelled = Inputs(inputs.args, inputs.kwargs | {"labels": given.clone()})
+            entry = Forward(model, self.io)
+            trace = self._trace(entry, labelled, None)
+            if trace.error is None and trace.uses:
+                _, match = find_scores(trace, ModelIO(), None, len(given), None)
+                if match is not None and match.call is not None and match.use.target is not None:
+                    found = find_target(match, match.call.outputs[match.path], {}, given, told=True)
+                    route.plan = replace(route.plan, target=replace(found, path=None, inner_classes=None))
+                    return route
+        present = given >= 0
+        if present.any() and torch.equal(tokens[0][present], given[present]) and len(given[present].unique()) > 2:
+            route.doubt = (
+                "The labels are the input tokens themselves, as a causal language model's are before its loss shifts "
+                "them, and no loss showed how they line up with the scores. Compute the loss in validation_step, or "
+                "set io=ModelIO(target=...) to a function that gives each position's label."
+            )
+        return route
+
+    def _name_of(self, layer: nn.Module) -> str:
+        return next(name for name, module in self.module.named_modules() if module is layer)
+
+
+def _failed(error: Exception) -> ExtendError:
+    return ExtendError(
+        f"It failed on a batch, outside the Trainer's loop, with {error!r}. To call the model directly, set "
+        "io=ModelIO(inputs=...) to the inputs as the model takes them."
+    )

@@ -1,0 +1,240 @@
+"""Running a module on batches, once it is known where its scores and their target are."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...batches import Inputs, ModelIO, bind
+from ...errors import ExtendError, listing
+from ...graph.modes import device_of, evaluating
+from ...torch_internals import own_buffers, own_children, own_parameters, with_tables
+from .entries import Forward, Step, as_batch, aside, size_of, tensors_of
+from .recording import Finished, Plan, Reading, Recording, StandIn, scores_in
+from .sources import TargetSource, by_example
+from .trace import taps_on
+
+
+class Strayed(ExtendError):
+    """On some batch a step did not run what it ran on the traced one."""
+
+
+class Route:
+    """A module, the way into it, and what to record on the way. ``find_route`` makes one.
+
+    Attributes:
+        network: The module's layers, under their own names, with a forward that takes ``inputs(batch)``.
+        ran: The layers that ran when it was traced. Empty if it needed no trace.
+        doubt: Why the target cannot be trusted, if it cannot.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        entry: Forward | Step,
+        io: ModelIO,
+        plan: Plan,
+        ran: frozenset[str] = frozenset(),
+        stand_in: StandIn | None = None,
+    ) -> None:
+        self.module = module
+        self.entry = entry
+        self.io = io
+        self.plan = plan
+        self.ran = ran
+        self.stand_in = stand_in
+        self.doubt: str | None = None
+        self.network = self.layers_of(module)
+        self._is_aside = False
+
+    @property
+    def is_step(self) -> bool:
+        return isinstance(self.entry, Step)
+
+    def layers_of(self, part: nn.Module) -> nn.Module:
+        """As ``network``, with the layers of one part of the module, named as that part names them."""
+        gives_scores = self.plan.scores is None or self.plan.scores.place == self.plan.first
+        if isinstance(self.entry, Forward) and self.entry.model is part and gives_scores:
+            return part
+        return _Network(part, self)
+
+    def with_layers(self, layers: Sequence[str]) -> "Route":
+        """The same route, which records these taps. They must run before its scores are complete."""
+        return self._with(replace(self.plan, layers=tuple(layers)))
+
+    def with_path(self, path: str) -> "Route":
+        """The same route to another tensor of the same output, whose target is the batch's."""
+        assert self.plan.scores is not None
+        return self._with(replace(self.plan, scores=replace(self.plan.scores, path=path), target=TargetSource()))
+
+    def with_stand_in(self, stand_in: StandIn) -> "Route":
+        """The same route with another model in it."""
+        plan = replace(self.plan, layers=())
+        if plan.scores is not None and plan.scores.place == plan.first:
+            plan = replace(plan, last=plan.first, scores=replace(plan.scores, others=()))
+        return self._with(plan, stand_in)
+
+    def _with(self, plan: Plan, stand_in: StandIn | None = None) -> "Route":
+        route = Route(self.module, self.entry, self.io, plan, self.ran, stand_in)
+        route.doubt = self.doubt
+        return route
+
+    @contextmanager
+    def aside(self, parameters: bool = False) -> Iterator[None]:
+        """For passes that leave no trace. Around a whole loop, it saves each ``read`` that work."""
+        with ExitStack() as stack:
+            stack.enter_context(aside(self.module, parameters))
+            stack.enter_context(evaluating(self.network))
+            if self.stand_in is not None:
+                stack.enter_context(aside(self.stand_in.model))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would not see the taps.
+            stack.callback(setattr, self, "_is_aside", self._is_aside)
+            self._is_aside = True
+            yield
+
+    def inputs(self, batch: Any) -> Inputs:
+        """The arguments of ``network``: a copy of the batch, or of its inputs, on the module's device."""
+        inputs = self.entry.inputs(batch)
+        if isinstance(self.entry, Forward) or inputs.mask is not None:
+            return inputs
+        mask = self._mask_of(batch)
+        return inputs if mask is None else Inputs(inputs.args, {"attention_mask": mask.to(device_of(self.module))})
+
+    def size_of(self, batch: Any) -> int:
+        """The number of examples."""
+        if isinstance(self.entry, Forward):
+            return self.io.get_inputs(batch, self.entry.model).size
+        return size_of(as_batch(batch))
+
+    def _mask_of(self, batch: Any) -> Tensor | None:
+        try:
+            return self.io.get_inputs(batch, self.module.get_submodule(self.plan.first.of)).mask
+        except ExtendError:  # Only the step knows what is in such a batch.
+            return None
+
+    def scores_in(self, output: Any) -> Tensor:
+        """The scores in the output of ``network``."""
+        return scores_in(output, self.plan.path, self.io)
+
+    def read(self, batch: Any) -> Reading:
+        """One pass of its own, which ends as soon as all is recorded."""
+        return self.record(batch).reading
+
+    def record(self, batch: Any) -> Recording:
+        """As ``read``, with what the model was fed."""
+        with ExitStack() as stack:
+            if not self._is_aside:
+                stack.enter_context(self.aside())
+            ready = self.entry.transferred(batch)
+            was_filled_up = self.io.has_target(ready) and not self.io.has_target(as_batch(batch))
+            target = self.given_target(ready)
+            inputs = self.entry.arguments(ready)
+            size = inputs.size if inputs.tensors else 0
+            recording = self.run(inputs)
+        self.complete(recording, target, size)
+        if was_filled_up:
+            recording.reading.target = None
+        return recording
+
+    def given_target(self, batch: Any) -> Tensor | None:
+        """A copy of the batch's target, lined up with the scores. None if it has none, or only the loss is given it."""
+        source = self.plan.target
+        if source.path is not None and self.io.target is None:
+            given = tensors_of(batch).get(source.path)
+        else:
+            given = self.io.get_target(batch) if source.loss is None and self.io.has_target(batch) else None
+        if given is None:
+            return None
+        return source.aligned(given.to(device_of(self.module), copy=True))
+
+    def run(self, inputs: Inputs) -> Recording:
+        source = self.plan.target
+        if source.inner_classes is not None and source.path is not None:
+            # The model computes its loss before it returns, and an old one has no score for a new class's label.
+            labels = tensors_of(inputs.args[0])[source.path]
+            fitting = labels.where(labels == source.ignored, labels.clamp(max=source.inner_classes - 1))
+            inputs = inputs.map(lambda x: fitting if x is labels else x)
+        recording = Recording(self.plan, self.io, stops=True, stand_in=self.stand_in)
+        layers = self.plan.tapped if self.stand_in is None else {*self.plan.tapped, self.stand_in.layer}
+        with ExitStack() as stack:
+            taps = stack.enter_context(taps_on(self.module, layers))
+            if self.plan.needs_functions:
+                stack.enter_context(recording)
+            try:
+                taps.listen(self.entry, inputs, recording.hear)
+            except Finished as finished:
+                if finished.args[0] is not recording:
+                    raise
+            except (TypeError, RuntimeError) as error:
+                raise self._failure(error) from error
+        return recording
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, torch.OutOfMemoryError):
+            return error
+        if self.stand_in is not None:
+            called = f"Calling the old {type(self.stand_in.model).__name__} on the new model's inputs"
+        else:
+            called = f"Calling {type(self.module).__name__}.{self.entry.name} on a batch"
+        return ExtendError(f"{called} failed: {error}\nSet io=ModelIO(inputs=..., model=...) to what should run.")
+
+    @contextmanager
+    def listening(self) -> Iterator[Recording]:
+        """Records the run of the step that somebody else makes meanwhile, and changes nothing in it."""
+        assert not self.plan.needs_functions
+        recording = Recording(self.plan, self.io, stops=False)
+        with taps_on(self.module, self.plan.tapped) as taps, taps.listening(recording.hear):
+            yield recording
+
+    def is_complete(self, recording: Recording) -> bool:
+        """Whether the run went where the traced one did."""
+        has_scores = self.plan.scores is None or recording.reading.scores is not None
+        return has_scores and set(self.plan.layers) <= set(recording.reading.layers)
+
+    def complete(self, recording: Recording, target: Tensor | None, size: int) -> None:
+        """Gives a recording's reading its target and its mask. ``size`` is the number of examples."""
+        reading = recording.reading
+        if recording.no_scores is not None and self.plan.scores is not None:
+            raise recording.no_scores
+        if not self.is_complete(recording):
+            missing = [layer for layer in self.plan.layers if layer not in reading.layers]
+            raise Strayed(
+                f"On this batch {type(self.module).__name__}.{self.entry.name} gave no {listing(missing) or 'scores'} "
+                "where it did on the first. Set io=ModelIO(model=...) to a layer that gives the scores of every batch."
+            )
+        if reading.scores is not None and self.plan.scores is not None and not self.plan.scores.is_layer:
+            reading.scores = by_example(reading.scores, size)
+        reading.target = target
+        if recording.loss_target is not None and reading.scores is not None:
+            reading.target = self.plan.target.placed(recording.loss_target, reading.scores)
+        fed = recording.fed
+        if fed is not None:
+            reading.mask = fed.mask
+            if fed.mask is None and len(fed.args) > 1:
+                reading.mask = bind(self.module.get_submodule(self.plan.first.of), fed.args).mask
+
+    def target_of(self, reading: Reading) -> Tensor | None:
+        """The reading's target, for those who count with it. Raises if it may not line up with the scores."""
+        if self.doubt is not None and reading.target is not None:
+            raise ExtendError(self.doubt)
+        return reading.target
+
+
+class _Network(nn.Module):
+    """A module's layers and tensors, with a route for its forward."""
+
+    def __init__(self, part: nn.Module, route: Route) -> None:
+        super().__init__()
+        tables = {"children": own_children(part), "parameters": own_parameters(part), "buffers": own_buffers(part)}
+        vars(self).update(with_tables({}, **tables), _part=part, _route=route, training=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        part, route = vars(self)["_part"], vars(self)["_route"]
+        part.training = self.training
+        recording = route.run(Inputs(args, kwargs))
+        if route.plan.scores is not None and not route.plan.scores.is_layer:
+            return by_example(recording.output, Inputs(args, kwargs).size)
+        return recording.output
