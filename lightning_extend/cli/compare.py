@@ -12,6 +12,7 @@ from ..analysis.compare import compare as compare_models
 from ..analysis.limits import validate_limits
 from ..analysis.traffic import HELD_OUT, is_held_out
 from ..batches import Inputs, ModelIO
+from ..callbacks.base import io_of_module
 from ..data.files import FileData
 from ..errors import ExtendError
 from ..graph.digest import example_keys
@@ -55,7 +56,8 @@ def compare(
     data = job.datamodule
     if isinstance(data, FileData):
         _check_same_inputs(data, old, split)
-    io = io or getattr(job.module, "io", None) or ModelIO()
+    if io is None:
+        io = ModelIO() if job.module is None else io_of_module(job.module)
     if isinstance(job.module, AddOutput):  # The labels are the new output's, and say nothing of the old classes.
         loader = _inputs_only(loader, new, io)
         io = ModelIO(scores=io.scores)

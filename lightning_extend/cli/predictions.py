@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ..batches import ModelIO, tensors_in
+from ..batches import tensors_in
+from ..callbacks.base import io_of_module
 from ..data.tables import create_table, write_rows
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
@@ -39,7 +40,7 @@ class PredictionWriter(Callback):
             name += f"-loader{dataloader_idx}"
         if trainer.world_size > 1:
             name += f"-rank{trainer.global_rank}"
-        ids = getattr(pl_module, "io", ModelIO()).get_ids(batch) if isinstance(batch, Mapping | tuple | list) else None
+        ids = io_of_module(pl_module).get_ids(batch) if isinstance(batch, Mapping | tuple | list) else None
         columns = _our_columns(pl_module, outputs) if isinstance(pl_module, ExtendModule) else _plain_columns(outputs)
         if columns:
             self._append_rows(self.folder / f"{name}.csv", ids, columns)

@@ -1,28 +1,20 @@
-"""Scores of examples, tokens or pixels as one row each."""
+"""How to read a model's scores: their layout, their padding, and whether they are probabilities."""
 
 import torch
 from torch import Tensor
 
 from ..errors import ExtendError
 from ..graph.classifier import class_axis
-from ..tasks import MISSING, MULTICLASS, class_task_named
+from ..tasks import MISSING, MULTICLASS
 from ..tasks.task import with_class_axis
 
 SUM_TOLERANCE = 1e-2  # Probabilities in bfloat16 sum to 1 only within 4e-3.
-
-
-def is_multilabel(task: str) -> bool:
-    return not class_task_named(task).competes
 
 
 def classes_last(scores: Tensor) -> Tensor:
     """Of scores shaped (N,), (N, K), (N, tokens, K) or (N, K, H, W)."""
     scores = with_class_axis(scores)
     return scores.movedim(class_axis(scores), -1)
-
-
-def as_rows(scores: Tensor) -> Tensor:
-    return classes_last(scores).flatten(0, -2)
 
 
 class ScoreKind:
@@ -75,20 +67,11 @@ class ScoreKind:
         return readings
 
 
-def log_probabilities(rows: Tensor) -> Tensor:
-    """Of all of a model's scores at once. Batch by batch, keep a ``ScoreKind``."""
-    return ScoreKind().log_probabilities(rows)
-
-
 def labelled_rows(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """(rows, classes) scores and (rows,) class ids, without the rows whose label is missing."""
     rows, labels = MULTICLASS.rows(scores, target)
     present = MULTICLASS.present(labels)
     return rows[present], labels[present]
-
-
-def check_labels(labels: Tensor, classes: int) -> None:
-    MULTICLASS.check(MULTICLASS.convert(labels), classes)
 
 
 def without_padding(target: Tensor | None, scores: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -199,6 +199,8 @@ class Blobs(L.LightningDataModule):
 class Own(L.LightningModule):
     """Its layer does not exist when the command line is parsed."""
 
+    io = "an attribute of the user's that is no ModelIO"
+
     def configure_model(self):
         self.layer = nn.Linear(8, 3)
         nn.init.zeros_(self.layer.weight)
@@ -229,6 +231,16 @@ def test_a_module_of_the_users_own():
     assert run("predict", config, f"--ckpt_path={next(Path('runs').rglob('*.ckpt'))}") == 0
     scores = [[float(row[f"output_{i}"]) for i in range(3)] for row in files.read_table("runs/job/predictions.csv")]
     assert torch.equal(torch.tensor(scores).argmax(1), torch.arange(96) % 3)
+
+
+def test_a_new_output_passes_the_gate_with_no_drift():
+    arguments = {"base": "tests.cli.test_cli.mlp", "outputs": 3, "task": "multiclass"}
+    config = {"model": {"class_path": "lightning_extend.AddOutput", "init_args": arguments}}
+    config |= {"data": "tests.cli.test_cli.Blobs", "trainer": {"max_epochs": 1, "accelerator": "cpu"}}
+    assert run("fit", config) == 0
+    L.seed_everything(0)
+    assert run("compare", config, "--split=val", "--limits.max_drift=0") == 0
+    assert "no class labels" in json.loads(Path("runs/job/compare.json").read_text())["verdict"]
 
 
 def test_growth_from_yaml():

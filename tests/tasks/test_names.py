@@ -11,7 +11,7 @@ from lightning_extend.tasks import TASKS
 PACKAGE = Path(lx.__file__).parent
 NAMES = set(TASKS) | {name.upper() for name in TASKS} | {type(task).__name__ for task in TASKS.values()}
 # These still go by name.
-PENDING = ("modules/", "fitting/", "model/losses.py", "callbacks/", "analysis/compare.py")
+PENDING = ("modules/", "fitting/", "model/losses.py")
 
 
 def is_a_task(node):
