@@ -264,8 +264,8 @@ def one_loader(loaders: Any) -> Any:
 
 
 def peek(batches: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
-    """The first batch, or None if there is none, and all the batches."""
-    rest = iter(batches)
+    """The first batch, or None if there is none, and all the batches. Those that are None are skipped."""
+    rest = (batch for batch in batches if batch is not None)
     first = next(rest, None)
     return first, rest if first is None else chain([first], rest)
 

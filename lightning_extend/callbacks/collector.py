@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from ..analysis.outputs import shared_outputs
 from ..analysis.route import (
     STEPS,
     Reading,
@@ -76,6 +77,9 @@ class Collector:
         self._fallbacks = Fallbacks()
         self._listening = ExitStack()
         self._routes: dict[str, list[Route]] = {}
+        self._may_share_outputs = (
+            True  # Whether our module's model may return more of the base's outputs than its step.
+        )
 
     # In the Trainer's own loop.
 
@@ -86,8 +90,11 @@ class Collector:
             raise ExtendError(f"{name} needs the loaders one by one: give a plain list or dict of them.")
         self._begin(self.monitors, len(self.loaders))
         self._unpadded = Unpadded()
+        self._runs: list[_Run] = []
 
     def before_step(self, batch: Any, loader_index: int) -> None:
+        if batch is None:  # A collate function has dropped it.
+            return
         name = list(self.loaders)[loader_index]
         with precision(self.module.trainer):
             self._runs = [_Run(route) for route in self._routes_for(name, loader_index, batch)]
@@ -99,6 +106,8 @@ class Collector:
 
     def after_step(self, outputs: Any, loader_index: int) -> None:
         self.stop_listening()
+        if not self._runs:
+            return
         name = list(self.loaders)[loader_index]
         with precision(self.module.trainer):
             new, old = self._read(loader_index, self._runs, self._batch, self._random, outputs)
@@ -108,7 +117,8 @@ class Collector:
             new = new.first(rows, size)
             old = {model: reading.first(rows, size) for model, reading in old.items()}
         self._deliver(name, new, old)
-        self._batch, self._runs = None, []
+        self._batch = None
+        self._runs = []
 
     def stop_listening(self) -> None:
         self._listening.close()
@@ -174,7 +184,7 @@ class Collector:
         route = find(target=target)
         if not layers:
             return [route]
-        joint = find(target=target, layers=layers) if route.ran >= set(layers) or not route.is_step else None
+        joint = find(target=target, layers=layers) if route.ran.keys() >= set(layers) or not route.is_step else None
         if joint is not None and joint.entry.name == route.entry.name:
             return [joint]
         return [route, find(scores=False, layers=layers)]
@@ -209,7 +219,11 @@ class Collector:
         if isinstance(self.module, ExtendModule) and outputs is not None:
             fed = self.io.get_inputs(batch, route.module)
             old = self._read_old(route, batch, fed, random)
-            return self._from_our_step(outputs, route, batch, fed, old) or route.read(batch), old
+            new = self._from_our_step(outputs, route, batch, fed, old)
+            if new is None:
+                new = route.read(batch)
+                self._may_share_outputs = any(shared_outputs(new, reading) for reading in old.values())
+            return new, old
         if run.heard is None:
             with drawing_apart(self.module.device, random):
                 recording = route.record(batch)
@@ -231,7 +245,7 @@ class Collector:
         """What one of our modules' steps returned, unless something that is wanted is not in it."""
         if not isinstance(outputs, Mapping) or not isinstance(outputs.get("scores"), Tensor):
             return None
-        has_several_outputs = any(len(reading.outputs) > 1 for reading in old.values())
+        has_several_outputs = self._may_share_outputs and any(len(reading.outputs) > 1 for reading in old.values())
         if has_several_outputs and any(wants.other_outputs for wants in self._wants.values()):
             return None
         reading = Reading(outputs["scores"], target=route.given_target(batch), mask=fed.mask)

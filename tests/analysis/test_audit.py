@@ -81,3 +81,13 @@ def test_bad_input():
     ]:
         with pytest.raises(lx.ExtendError, match=message):
             lx.audit_labels(base, batches, known)
+
+
+def test_shuffled_rows_need_ids():
+    base, history, examples, _ = job()
+    x, y = history.dataset.tensors
+    with pytest.raises(lx.ExtendError, match="shuffled"):
+        lx.audit_labels(base, tiny.loader(x, y, shuffle=True), examples)
+    indexed = torch.utils.data.DataLoader(list(zip(x, y, range(240), strict=True)), 32, shuffle=True)
+    audit = lx.audit_labels(base, indexed, examples)
+    assert sorted(audit.ids) == list(range(240)) and torch.equal(audit.labels, y[audit.ids])

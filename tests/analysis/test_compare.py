@@ -6,7 +6,7 @@ import torch
 
 import lightning_extend as lx
 from tests import tiny
-from tests.users import counted, overlapping
+from tests.users import Plain, counted, overlapping
 
 NAMES = ["cat", "dog", "eel", "bat"]
 
@@ -134,3 +134,117 @@ def test_padding_counts_for_nothing():
     expected = counted(tiny.run(old, x).logits[real], tiny.run(new, x).logits[real], y[real])
     found = lx.compare(old, new, [x | {"labels": y}]).scalars()
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+class TwoOutputs(torch.nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.intent, self.price = form, torch.nn.Linear(8, 4), torch.nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.form(self.intent(x), self.price(x))
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        (lambda intent, price: (intent, price), "1"),
+        (lambda intent, price: {"logits": intent, "price": price[:, 0]}, "price"),
+        (lambda intent, price: {"logits": intent, "more": [price.round().long()]}, "more.0"),
+    ],
+)
+def test_every_output_that_both_models_have_is_gated(form, name):
+    old, batches = TwoOutputs(form), [overlapping(40)]
+    new = copy.deepcopy(old)
+    lx.compare(old, new, batches).check(max_drift=0)
+    new.price.bias.data += 1000
+    result = lx.compare(old, new, batches)
+    assert result.failures(max_drift=0, max_mean_drift=999, max_flip_rate=0, max_kl=0) == [
+        f"max_drift is 0, but the value is 1000 for {name!r}.",
+        f"max_mean_drift is 999, but the value is 1000 for {name!r}.",
+    ]
+    assert f"The output {name!r} moved" in result.verdict() and result.status() == "warn"
+    assert result.scalars()["drift/max"] == result.scalars()[f"drift/{name}/max"] == pytest.approx(1000)
+    assert json.loads(json.dumps(result.to_dict()))["drift"][0]["where"] == name and result.drift.plot()
+
+
+def test_an_output_of_another_shape_fails_and_one_that_is_gone_is_named():
+    old, batches = TwoOutputs(lambda intent, price: {"logits": intent, "price": price}), [overlapping(40)]
+    new = copy.deepcopy(old)
+    new.form = lambda intent, price: {"logits": intent, "price": price[:, None, None]}
+    assert lx.compare(old, new, batches).failures(max_drift=1e9)
+    assert "does not return 'price'" in lx.compare(old, old.intent, batches).verdict()
+
+
+def test_added_outputs_are_compared_and_so_are_the_bases():
+    x, y = overlapping(80)
+    base = TwoOutputs(lambda intent, price: {"logits": intent, "price": price})
+    module = lx.AddOutput(base, 1, name="age", extension=lx.Head())
+    tiny.trainer(limit_val_batches=0).fit(module, tiny.loader(x, x[:, 0]))
+    old, new = module.export(), module.export()
+    assert list(lx.compare(base, new, [(x, y)]).drift.outputs) == ["logits", "price"]
+    new.additions[0].calibration.offset += 1000
+    assert lx.compare(old, new, [(x, y)]).failures(max_drift=0) == ["max_drift is 0, but the value is 1000 for 'age'."]
+
+
+def test_a_head_that_only_forward_or_only_the_step_runs_is_compared():
+    class Served(Plain):
+        def __init__(self):
+            super().__init__(torch.nn.Linear(8, 4))
+            self.price, self.age = torch.nn.Linear(8, 1), torch.nn.Linear(8, 1)
+
+        def forward(self, x):
+            return self.net(x), self.price(x)
+
+        def loss(self, batch):
+            return super().loss(batch) + (100 * self.age(batch[0])).square().mean()
+
+    old = Served()
+    for head, name in [("price", "forward.1"), ("age", "age")]:
+        new = copy.deepcopy(old)
+        getattr(new, head).bias.data += 1000
+        failures = lx.compare(old, new, [overlapping(40)]).failures(max_drift=0)
+        assert failures == [f"max_drift is 0, but the value is 1000 for {name!r}."]
+
+
+def test_a_failure_names_every_class_that_fails(models):
+    (failure,) = lx.compare(*models, [overlapping(200)]).failures(min_recall=1)
+    assert all(repr(name) in failure for name in NAMES)
+
+
+X, Y = tiny.blobs(200, 4, seed=1)
+VAL = tiny.loader(X, Y)
+
+
+class LossFirst(torch.nn.Linear):
+    def forward(self, x):
+        return torch.tensor(0.0), super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("old", "target"), [(LossFirst(8, 4), Y), (torch.nn.Linear(8, 1), Y % 2), (torch.nn.Linear(8, 1), Y.float())]
+)
+def test_compare_sees_drift_behind_a_loss_and_in_a_single_score(old, target):
+    new, loader = copy.deepcopy(old), tiny.loader(X, target)
+    new.bias.data[0] += 2
+    assert lx.compare(old, new, {"a": loader, "b": loader}).scalars()["drift/max"] == pytest.approx(2, abs=1e-4)
+
+
+def test_probabilities_give_the_figures_of_their_logits():
+    old, new = torch.nn.Linear(8, 3), torch.nn.Linear(8, 4)
+    expected = lx.compare(old, new, VAL).scalars()
+    found = lx.compare(*(torch.nn.Sequential(model, torch.nn.Softmax(1)) for model in (old, new)), VAL).scalars()
+    for key in ("drift/kl", "cannibalisation/mass"):
+        assert found[key] == pytest.approx(expected[key], rel=1e-3)
+
+
+def test_classes_are_matched_by_name_or_refused():
+    base = tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
+    base.class_names, permuted, three = list("abc"), copy.deepcopy(base), tiny.blobs(200, 3)
+    permuted[-1].weight.data, permuted[-1].bias.data = base[-1].weight.data.flip(0), base[-1].bias.data.flip(0)
+    permuted.class_names = list("cba")
+    carried = lx.carry_thresholds(base, permuted, tiny.loader(three[0], 2 - three[1]), 0.9)
+    assert carried.thresholds == pytest.approx(0.9, abs=0.02)
+    permuted.class_names = list("abz")
+    with pytest.raises(lx.ExtendError, match="'c' must"):
+        lx.compare(base, permuted, VAL)

@@ -94,3 +94,11 @@ def test_tied_scores_are_not_split():
 def test_bad_input(change, message):
     with pytest.raises(lx.ExtendError, match=message):
         lx.carry_thresholds(**{"old": OLD, "new": NEW, "loader": [rows(40)], "thresholds": 0.9} | change)
+
+
+def test_logits_that_sum_to_one_in_a_batch_are_still_logits():
+    x, y = rows(400)
+    x[:40, :3] = x[:40, :3].softmax(1)
+    whole = lx.carry_thresholds(OLD, NEW, [(x, y)], 0.5)
+    assert lx.carry_thresholds(OLD, NEW, [(x[:40], y[:40]), (x[40:], y[40:])], 0.5).rules == whole.rules
+    assert whole.rules[0].actions == (actions(OLD, x, 0.5) >= 0).sum()

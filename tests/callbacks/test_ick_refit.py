@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler as schedulers
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import lightning_extend as lx
 from tests import tiny
@@ -322,3 +322,26 @@ def test_an_added_output_is_the_head_to_refit():
 def test_a_solved_head_has_converged():
     result = extended(lx.AddClasses(tiny.trained(tiny.mlp(), *TRAIN), ["new"]), max_epochs=5)
     assert "converged" in result.verdict() and result.scalars() == {"ick/gain": 0, "ick/accepted": 0}
+
+
+def test_the_samplers_weights_count():
+    module, weights = Classifier(lr=0.0), torch.tensor([1.0, 1, 8])[TRAIN[1]]
+    module.net = nn.Linear(8, 3)
+    assert fit(module, train=data(sampler=WeightedRandomSampler(weights, 96))).accepted
+    fitted = LogisticRegression(C=1 / (L2 * 96), tol=1e-10, max_iter=5000)
+    fitted.fit(TRAIN[0].double().numpy(), TRAIN[1].numpy(), (weights / weights.mean()).numpy())
+    expected = torch.from_numpy(fitted.predict_proba(TRAIN[0].double().numpy())).float()
+    assert (expected - reference(*TRAIN)).abs().max() > 0.01
+    torch.testing.assert_close(tiny.run(module, TRAIN[0]).softmax(1), expected, atol=1e-3, rtol=0)
+
+
+def test_a_budgets_shift_neither_judges_a_refit_nor_is_lost_to_one():
+    module, (x, y) = lx.AddClasses(tiny.trained(tiny.mlp(), *TRAIN), ["new"]), tiny.blobs(128, 4, seed=1)
+    tiny.trainer(limit_val_batches=0).fit(module, tiny.loader(*tiny.blobs(128, 4)))
+    model = module.export()
+    unshifted = accuracy(tiny.run(model, x), y)
+    model.additions[0].calibration.shift.fill_(50)
+    before = state(model)
+    found = lx.refit_classifier(model, tiny.loader(x, y), tiny.loader(x, y), apply=False).history[0]
+    assert found.before == pytest.approx(unshifted, abs=0.02) and not changed(before, model)
+    assert accuracy(tiny.run(model, x), y) < 0.8

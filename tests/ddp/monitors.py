@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 import lightning_extend as lx
 from tests import tiny
+from tests.steps import Normalising
 from tests.users import Plain, counted, logged, overlapping, widened
 
 TRAIN, VAL = overlapping(128), overlapping(99, seed=1)
@@ -54,3 +55,17 @@ def case_forgetting(folder):
     fit(module, callbacks, {name: tiny.loader(*rows) for name, rows in data.items()})
     wrong = [(tiny.run(module.net.eval(), x).argmax(1) != y).to(torch.float32).mean() for x, y in data.values()]
     assert forgetting.result.latest[1:] == pytest.approx([float(share) for share in wrong])
+
+
+def case_a_step_that_gathers_does_not_stall_a_rank_without_batches(folder):
+    class Gathering(Normalising):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.all_gather(self.loss(batch)).mean(), rank_zero_only=True, sync_dist=True)
+
+    module = Gathering()
+    train, val = (tiny.loader(*module.batch(*rows), 128) for rows in (TRAIN, VAL))
+    lost, refit = lx.Cannibalisation(3, loader=val), lx.ICKRefit(l2=0.01)
+    tiny.trainer(callbacks=[lost, refit], strategy="ddp", devices=2).fit(module, train, val)
+    scores, y = module.truth(*VAL)
+    assert lost.result.rate == pytest.approx(float((scores.argmax(1)[y < 3] == 3).double().mean()))
+    assert refit.result.history[0].loss_after == pytest.approx(float(torch.nn.functional.cross_entropy(scores, y)))

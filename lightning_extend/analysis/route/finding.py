@@ -17,7 +17,7 @@ from .entries import ExtendsAModel, Forward, Step, as_batch, aside, overrides, p
 from .recording import Plan, StandIn
 from .route import Route
 from .sources import ScoreSource, TargetSource, by_example, find_scores, find_target
-from .trace import Place, Trace, tappable
+from .trace import Place, Trace
 
 STEPS = ("validation_step", "training_step")
 
@@ -125,18 +125,18 @@ def _is_callable(module: nn.Module, io: ModelIO) -> bool:
 
 def _stand_in(old: nn.Module, new: Route) -> StandIn:
     """The old model in place of the layer that it is an earlier state of, or else of all that the step runs."""
-    weighted = {name for name in new.ran if list(new.module.get_submodule(name).parameters(recurse=False))}
+    weighted = [name for name in new.ran if name and list(new.module.get_submodule(name).parameters(recurse=False))]
+    is_one_call = all(new.ran[name] for name in weighted)
     own_names = [name for name, _ in old.named_parameters()]
-    for name, layer in tappable(new.module).items():
-        holds_all = all(f"{other}.".startswith(f"{name}.") or not name for other in weighted)
-        alike = type(unwrapped(layer)) is type(old) and [key for key, _ in layer.named_parameters()] == own_names
-        if name in new.ran and holds_all and alike:
+    for name in new.ran if is_one_call else ():
+        layer = unwrapped(new.module.get_submodule(name))
+        holds_all = not name or all(f"{other}.".startswith(f"{name}.") for other in weighted)
+        if holds_all and type(layer) is type(old) and [key for key, _ in layer.named_parameters()] == own_names:
             return StandIn(name, old, ends=new.plan.scores is None)
-    first = new.plan.first.of
     if new.plan.scores is None or new.plan.scores.is_layer:
-        return StandIn(first, old, ends=True)
-    if all(f"{other}.".startswith(f"{first}.") or not first for other in weighted):
-        return StandIn(first, old, ends=False)
+        return StandIn(new.plan.first.of, old, ends=True)
+    if is_one_call:
+        return StandIn(new.plan.first.of, old, ends=False)
     raise ExtendError(
         f"{type(new.module).__name__}.{new.entry.name} computes its scores from several layers, so a plain "
         f"{type(old).__name__} has no place in it. Give the old model as a {type(new.module).__name__} too, or set "
@@ -225,7 +225,7 @@ class _Finder:
         inputs = entry.inputs(self.batch)
         place = Place(self._name_of(model), 0)
         source = ScoreSource(place if self.head is None else Place(self.head, 0)) if self.scores else None
-        ran: frozenset[str] = frozenset()
+        ran: dict[str, bool] = {}
         if self.layers or self.head is not None:
             trace = self._trace(entry, inputs, self.head)
             remedy = "Set io=ModelIO(model=..., inputs=...) to what should run."
@@ -233,7 +233,7 @@ class _Finder:
                 raise ExtendError(f"{type(model).__name__} failed on a batch with {trace.error!r}. {remedy}")
             if self._lacks(trace, self.head):
                 raise ExtendError(f"{type(model).__name__} never ran {self._lacks(trace, self.head)}. {remedy}")
-            ran = frozenset(name for name in trace.turns if isinstance(name, str))
+            ran = trace.layers_run()
         last = None if self.head is None or self.layers else Place(self.head, 0)
         route = Route(self.module, entry, self.io, Plan(source, TargetSource(), self.layers, place, last), ran)
         return self._with_own_alignment(route, model, entry.inputs(self.batch), self.batch) if self.scores else route
@@ -263,12 +263,12 @@ class _Finder:
             if target.loss is not None and not self.target:
                 target = TargetSource()
 
-        first = next(call for call in trace.calls if call.outermost)
+        first = trace.first
         last = self._last(trace, source, target)
         if head is not None and source is None:
             last = Place(head, 0)
         plan = Plan(source, target, self.layers, first.place, last)
-        route = Route(self.module, step, self.io, plan, frozenset(n for n in trace.turns if isinstance(n, str)))
+        route = Route(self.module, step, self.io, plan, trace.layers_run())
         if source is not None and (match is None or match.use.target is None):
             return self._with_own_alignment(route, self.module.get_submodule(first.place.of), first.inputs, ready)
         return route

@@ -1,6 +1,6 @@
 """Running a module on batches, once it is known where its scores and their target are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -27,7 +27,8 @@ class Route:
 
     Attributes:
         network: The module's layers, under their own names, with a forward that takes ``inputs(batch)``.
-        ran: The layers that ran when it was traced. Empty if it needed no trace.
+        ran: The layers that ran when it was traced, each with whether that was during the first call. It is empty if
+            the route needed no trace.
         doubt: Why the target cannot be trusted, if it cannot.
     """
 
@@ -37,7 +38,7 @@ class Route:
         entry: Forward | Step,
         io: ModelIO,
         plan: Plan,
-        ran: frozenset[str] = frozenset(),
+        ran: Mapping[str, bool],
         stand_in: StandIn | None = None,
     ) -> None:
         self.module = module

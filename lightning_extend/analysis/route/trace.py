@@ -149,13 +149,23 @@ class Trace(TorchFunctionMode):
         self._made_from = WeakIdKeyDictionary()
         batch = tensors_in(inputs.args[0]) if inputs.args else {}
         self._origins = WeakIdKeyDictionary({tensor: path for path, tensor in batch.items()})
-        layers = tappable(module)
+        layers = _tappable(module)
         self._weighted = {name for name, layer in layers.items() if not name or any(True for _ in layer.parameters())}
         with taps_on(module, layers) as taps, self:
             try:
                 taps.listen(entry, inputs, self._hear)
             except Exception as error:  # This is the user's code, outside the loop that it was written for.
                 self.error = error
+
+    @property
+    def first(self) -> Call:
+        """The first call that the step itself made."""
+        return next(call for call in self.calls if call.outermost)
+
+    def layers_run(self) -> dict[str, bool]:
+        """Each layer that ran, with whether that was during the first call."""
+        during_first = self.first.ran
+        return {name: name in during_first for name in self.turns if isinstance(name, str)}
 
     def _hear(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         place = Place(name, self.turns[name])
@@ -233,7 +243,7 @@ class Trace(TorchFunctionMode):
         return frozenset().union(*(self._made_from.get(tensor, ()) for tensor in tensors))
 
 
-def tappable(module: nn.Module) -> dict[str, nn.Module]:
+def _tappable(module: nn.Module) -> dict[str, nn.Module]:
     """The layers that Python calls. Those inside a TorchScript module are out of its sight."""
     layers: dict[str, nn.Module] = {}
     scripted: tuple[str, ...] = ()

@@ -1,6 +1,5 @@
-"""A finding describes the model that the user keeps, and no odd output or setting makes it falsely reassuring."""
+"""A finding describes the model that the user keeps, whatever the Trainer's settings."""
 
-import copy
 from collections import defaultdict
 
 import lightning as L
@@ -88,41 +87,3 @@ def test_a_refit_cannot_undo_a_budget(base):
     tiny.trainer().fit(module, tiny.loader(*tiny.blobs(80, 4)), VAL)
     with pytest.raises(lx.ExtendError, match="budget"):
         lx.refit_classifier(module.export(), VAL, VAL)
-
-
-class LossFirst(nn.Linear):
-    def forward(self, x):
-        return torch.tensor(0.0), super().forward(x)
-
-
-@pytest.mark.parametrize(
-    ("old", "target"), [(LossFirst(8, 4), Y), (nn.Linear(8, 1), Y % 2), (nn.Linear(8, 1), Y.float())]
-)
-def test_compare_sees_drift_behind_a_loss_and_in_a_single_score(old, target):
-    new, loader = copy.deepcopy(old), tiny.loader(X, target)
-    new.bias.data[0] += 2
-    assert lx.compare(old, new, {"a": loader, "b": loader}).scalars()["drift/max"] == pytest.approx(2, abs=1e-4)
-
-
-def test_probabilities_give_the_figures_of_their_logits():
-    old, new = nn.Linear(8, 3), nn.Linear(8, 4)
-    expected = lx.compare(old, new, VAL).scalars()
-    found = lx.compare(*(nn.Sequential(model, nn.Softmax(1)) for model in (old, new)), VAL).scalars()
-    for key in ("drift/kl", "cannibalisation/mass"):
-        assert found[key] == pytest.approx(expected[key], rel=1e-3)
-
-
-def test_classes_are_matched_by_name_or_refused(base):
-    base.class_names, permuted, three = list("abc"), copy.deepcopy(base), tiny.blobs(200, 3)
-    permuted[-1].weight.data, permuted[-1].bias.data = base[-1].weight.data.flip(0), base[-1].bias.data.flip(0)
-    permuted.class_names = list("cba")
-    carried = lx.carry_thresholds(base, permuted, tiny.loader(three[0], 2 - three[1]), 0.9)
-    assert carried.thresholds == pytest.approx(0.9, abs=0.02)
-    permuted.class_names = list("abz")
-    with pytest.raises(lx.ExtendError, match="'c' must"):
-        lx.compare(base, permuted, VAL)
-
-
-def test_an_audit_of_shuffled_rows_needs_ids(base):
-    with pytest.raises(lx.ExtendError, match="shuffled"):
-        lx.audit_labels(base, tiny.loader(*tiny.blobs(90, 3), shuffle=True), X[Y == 3])
