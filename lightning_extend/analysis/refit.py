@@ -312,36 +312,55 @@ def _fit_classes(final: FinalLayers, seen: Features, l2: float | None, distribut
     That is the joint optimum when the blocks read the same features, up to a shift and a scale.
     """
     present = Rows(seen.rest, distributed).sum(seen.target.bincount(minlength=final.classes)) > 0
+    _require_examples(final, present)
+    weights = [block.weights() for block in final.blocks]
+
+    def solve(index: int, blocks: Sequence[Block], l2: float | None) -> float:
+        block = blocks[0]
+        free = torch.cat([torch.arange(final.classes)[block.columns] for block in blocks])
+        # The solver's classes are the free ones, after one that stands for all the fixed ones, if there are any.
+        has_fixed = len(free) < final.classes
+        labels = torch.zeros(final.classes, dtype=torch.long)
+        labels[free] = torch.arange(len(free)) + int(has_fixed)
+        options = _options(block, seen, distributed) | {"classes": len(free) + int(has_fixed)}
+        if has_fixed:
+            fixed = [x[:, labels == 0].logsumexp(1, keepdim=True) for x in final.scores(seen, weights)]
+            options["fixed_logits"] = torch.cat(fixed)
+        if not present[block.columns].all():  # An absent class keeps its row, and the others stay near theirs.
+            options["anchor"] = _as_layer(weights[index], len(free))
+        linear: Any = fit_softmax(_near(seen.inputs[index], block), labels[seen.target], l2, **options)
+        width = len(block.offset)
+        weights[index] = block.rounded(linear.weight[:width], linear.bias[:width])
+        return linear.l2
+
+    def variance(index: int) -> float:
+        return float(Rows(seen.inputs[index], distributed).moments()[1].mean())
+
+    l2 = solve(0, final.blocks, l2)
+    for index, block in enumerate(final.blocks[1:], 1):
+        # The same penalty on features of another scale would be another penalty.
+        own, widest = variance(index), variance(0)
+        solve(index, [block], l2 * own / widest if own and widest else l2)
+    return weights
+
+
+def _require_examples(final: FinalLayers, present: Tensor) -> None:
     groups = {f"that {block.name!r} scores": present[block.columns] for block in final.blocks}
-    for which, found in (groups | {"that are frozen": present[final.rest]}).items():
+    groups["that are frozen"] = present[final.rest]
+    for which, found in groups.items():
         if len(found) and not found.any():
             raise ExtendError(
                 f"The training data have no example of the classes {which}, so a re-fit would learn never to predict "
                 "them. Add labelled examples of them, or do not re-fit."
             )
-    weights = [block.weights() for block in final.blocks]
 
-    def solve(index: int, blocks: Sequence[Block], l2: float | None) -> float:
-        block, free = blocks[0], torch.cat([torch.arange(final.classes)[block.columns] for block in blocks])
-        labels, fixed, anchor = torch.full((final.classes,), -1), None, None
-        labels[free] = torch.arange(len(free))
-        if len(free) < final.classes:
-            fixed = torch.cat([x[:, labels < 0].logsumexp(1, keepdim=True) for x in final.scores(seen, weights)])
-        if not present[block.columns].all():  # an absent class keeps its row, and the others stay near theirs
-            anchor = nn.utils.skip_init(nn.Linear, seen.inputs[index].shape[1], len(free)).requires_grad_(False)
-            for parameter, value in zip(anchor.parameters(), weights[index], strict=True):
-                parameter.zero_()[: len(value)] = value
-        first, options = int(fixed is not None), _options(block, seen, distributed)
-        x, y = _near(seen.inputs[index], block), labels[seen.target] + first
-        linear: Any = fit_softmax(x, y, l2, fixed_logits=fixed, classes=first + len(free), anchor=anchor, **options)
-        weights[index] = block.rounded(linear.weight[: len(block.offset)], linear.bias[: len(block.offset)])
-        return linear.l2
 
-    l2 = solve(0, final.blocks, l2)
-    for index, block in enumerate(final.blocks[1:], 1):
-        own, first = (float(Rows(seen.inputs[i], distributed).moments()[1].mean()) for i in (index, 0))
-        solve(index, [block], l2 * own / first if own and first else l2)
-    return weights
+def _as_layer(weights: Weights, rows: int) -> nn.Module:
+    """A layer with these weights in its first rows, and zeros in the rest."""
+    layer = nn.utils.skip_init(nn.Linear, weights[0].shape[1], rows).requires_grad_(False)
+    for parameter, value in zip(layer.parameters(), weights, strict=True):
+        parameter.zero_()[: len(value)] = value
+    return layer
 
 
 def _fit_labels(final: FinalLayers, seen: Features, l2: float | None, distributed: bool) -> list[Weights]:

@@ -109,6 +109,8 @@ class ICKRefit(ResultCallback):
             route = find_route(pl_module, example, io, head=self.layer, transferred=True)
             self._final = FinalLayers(route, example, is_named(self.layer, io), learning)
             self._final.read([(first, None)])  # A wrong target is then an error now, not at the first boundary.
+            if self.apply:
+                loss_of(self._final, transferred=True)(example, 0)  # And so is a loss that cannot be computed.
         self._stages.rate = self._stages.rate or self._rate(trainer)
 
     def _io_of_head(self, pl_module: LightningModule) -> ModelIO:

@@ -29,21 +29,30 @@ class Stages:
             return False
         # A rate that changes at every step, or once in every epoch, has not rested.
         rested = self.steady > 1 and self.changed_at != (epoch - 1, position)
-        before, self.rate, self.steady, self.changed_at = self.rate, rate, 0, (epoch, position)
+        before = self.rate
+        self.rate = rate
+        self.steady = 0
+        self.changed_at = (epoch, position)
         if rate > before:
-            restart, self.falling, self.smooth, self.peak = self.falling, False, False, rate
-            return restart
+            restarts = self.falling
+            self.falling = self.smooth = False
+            self.peak = rate
+            return restarts
         sudden = (rested and rate < SLIGHT * before) or (rate <= before / 2 and not self.smooth)
         self.peak = max(self.peak, before)
-        self.falling, self.smooth = True, not sudden
+        self.falling = True
+        self.smooth = not sudden
         return sudden or any(rate <= level * self.peak < before for level in LEVELS)
 
 
 def is_last_validation(trainer: Trainer, epoch_length: float) -> bool:
     """Whether the run will end before it validates again. ``epoch_length`` is in batches, infinite if unknown."""
-    epoch, done = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_idx + 1
-    interval = trainer.val_check_batch or 1  # a validation by the clock may follow any batch
-    interval = epoch_length if interval == math.inf else interval
+    done = trainer.fit_loop.epoch_loop.batch_idx + 1
+    interval = trainer.val_check_batch or 1  # A validation by the clock may follow any batch.
+    if interval == math.inf:
+        interval = epoch_length
+
+    # The next validation comes so many epochs on, after so many batches of its epoch.
     if trainer.check_val_every_n_epoch is None or done + interval <= epoch_length:
         epochs, batch = divmod(done + interval - 1, epoch_length)
         batch += 1
@@ -53,7 +62,10 @@ def is_last_validation(trainer: Trainer, epoch_length: float) -> bool:
     def steps(batches: float) -> float:
         return -(-batches // trainer.accumulate_grad_batches)
 
-    ahead = (epochs and epochs * steps(epoch_length)) + steps(batch) - steps(done)
-    out_of_steps = 0 <= trainer.max_steps < trainer.global_step + ahead
+    steps_ahead = steps(batch) - steps(done)
+    if epochs:
+        steps_ahead += epochs * steps(epoch_length)
+    out_of_steps = 0 <= trainer.max_steps < trainer.global_step + steps_ahead
+    out_of_epochs = 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch + epochs
     stopping = trainer.should_stop and can_stop_early(trainer)
-    return stopping or out_of_steps or 0 <= (trainer.max_epochs or -1) <= epoch + epochs
+    return stopping or out_of_steps or out_of_epochs

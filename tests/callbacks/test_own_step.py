@@ -353,3 +353,55 @@ def test_the_verdict_names_the_protected_layer_that_it_watched():
     assert lost.result.negative_flip_rate == pytest.approx(
         figures(before, module)["cannibalisation/negative_flip_rate"]
     )
+
+
+def test_scores_that_a_bare_parameter_makes_are_found_or_refused():
+    class Prototypes(Stepping):
+        def __init__(self):
+            super().__init__(16)
+            self.centres = nn.Parameter(torch.randn(4, 16))
+
+        def scores(self, x):
+            return self(x) @ F.normalize(self.centres).T
+
+    class Hinge(Prototypes):
+        def loss(self, batch):
+            return (1 - self.scores(batch[0]).gather(1, batch[1][:, None])).relu().mean()
+
+    module, lost = Prototypes(), lx.Cannibalisation(3)
+    fit(module, [lost])
+    assert lost.result.rate == pytest.approx(figures(module, module)["cannibalisation/rate"])
+    with pytest.raises(lx.ExtendError, match="Hinge.validation_step.*further weights"):
+        fit(Hinge(), [lx.Cannibalisation(3)])
+
+
+def test_a_step_that_picks_out_the_real_tokens(caplog):
+    class Tagger(Stepping):
+        def loss(self, batch):
+            real = batch["attention_mask"] == 1
+            scores = self.net(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+            return F.cross_entropy(scores[real], batch["labels"][real])
+
+    module, (x, _) = Tagger(), tiny.texts(24, 4)
+    module.net = tiny.bert(4, "TokenClassification")
+    y, real = x["input_ids"] % 4, x["attention_mask"] == 1
+    drift, refit, data = lx.LogitDrift(), lx.ICKRefit(l2=0.01), tiny.loader(x, y, 8)
+    tiny.trainer(callbacks=[drift, refit]).fit(module, data, data)
+    right = tiny.run(module.net.eval(), x).logits.argmax(-1)[real] == y[real]
+    assert refit.result.accepted and refit.result.history[0].after == pytest.approx(float(right.double().mean()))
+    assert drift.result.count == real.sum() and "Gave up" not in caplog.text
+
+
+def test_a_checkpoint_that_names_the_old_weights_as_the_modules_one_child_does():
+    module = Plain(steps.net())
+    before = module.net(VAL[0])
+    trainer = tiny.trainer(callbacks=[lx.LogitDrift()])
+    trainer.fit(module, tiny.loader(*TRAIN), tiny.loader(*VAL))
+    trainer.save_checkpoint("last.ckpt")
+    checkpoint = torch.load("last.ckpt")
+    saved = checkpoint["callbacks"]["LogitDrift"]
+    saved["before"] = {name.removeprefix("net."): x for name, x in saved["before"].items()}
+    torch.save(checkpoint, "last.ckpt")
+    trainer = tiny.trainer(callbacks=[lx.LogitDrift()])
+    (found,) = trainer.validate(Plain(steps.net()), tiny.loader(*VAL), "last.ckpt", verbose=False)
+    assert found["drift/max"] == pytest.approx((module.net(VAL[0]) - before).abs().max().item(), rel=1e-4)

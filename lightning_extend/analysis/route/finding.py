@@ -256,7 +256,7 @@ class _Finder:
         if self.scores:
             size = size_of(ready)
             labels = next((path for path, tensor in tensors.items() if tensor is given), None)
-            source, match = find_scores(trace, self.io, head, size, labels)
+            source, match = find_scores(trace, self.io, head, size, tensors, labels)
         if match is not None and match.use.target is not None:
             scores = by_example(match.use.scores, size) if match.call is None else match.call.outputs[match.path]
             target = find_target(match, scores, tensors, given, told=self.io.target is not None)
@@ -298,7 +298,7 @@ class _Finder:
             entry = Forward(model, self.io)
             trace = self._trace(entry, labelled, None)
             if trace.error is None and trace.uses:
-                _, match = find_scores(trace, ModelIO(), None, len(given), None)
+                _, match = find_scores(trace, ModelIO(), None, len(given), {}, None)
                 if match is not None and match.call is not None and match.use.target is not None:
                     found = find_target(match, match.call.outputs[match.path], {}, given, told=True)
                     route.plan = replace(route.plan, target=replace(found, path=None, inner_classes=None))

@@ -15,7 +15,7 @@ from ...tasks import MISSING
 from .trace import LOSSES, Call, Kind, Place, Trace, Use, without_ignored
 
 # Which of a layer's scores reach the loss.
-Part = Literal["all", "all but the last token", "resized"]
+Part = Literal["all", "all but the last token", "labelled tokens", "resized"]
 # How a batch's labels line up with the scores. A causal language model is scored against the next token.
 Alignment = Literal["as given", "next token", "without the first token"]
 
@@ -86,18 +86,19 @@ class Match:
 
 
 def find_scores(
-    trace: Trace, io: ModelIO, head: str | None, size: int, labels: str | None
+    trace: Trace, io: ModelIO, head: str | None, size: int, tensors: Mapping[str, Tensor], labels: str | None
 ) -> tuple[ScoreSource, Match | None]:
     """The source of the scores, and the use that showed it. Raises if the trace does not settle it.
 
     Args:
         head: The layer that the user named.
         size: The number of examples.
-        labels: The path of the default target in the batch.
+        tensors: Those of the batch, by path.
+        labels: The path of the default target among them.
     """
     calls = [call for call in trace.calls if head in (None, call.place.of)]
     final = [call for call in calls if call.final]
-    matches = [_match(use, calls) for use in trace.uses]
+    matches = [_match(use, calls, tensors) for use in trace.uses]
     matches = [match for match in matches if match.call or (head is None and _stands_alone(match.use, final, size))]
     if not matches:
         call = calls[-1] if head is not None else _only_head(trace, final)
@@ -129,11 +130,13 @@ def find_target(
     use = match.use
     assert use.target is not None
     from_loss = TargetSource(loss=use.place, part=match.part)
-    wanted = from_loss.placed(use.target, scores)
     plain = TargetSource(ignored=use.ignored)
     if use.within is not None and use.kind == Kind.CLASS_LOSS and use.origin is not None:
         plain = replace(plain, inner_classes=scores.shape[class_axis(scores)])
+    if match.part == "labelled tokens":
+        return replace(plain, path=use.origin)
 
+    wanted = from_loss.placed(use.target, scores)
     if told:
         candidate = given
     elif use.origin is not None:
@@ -159,7 +162,8 @@ def by_example(scores: Tensor, size: int) -> Tensor:
     return scores
 
 
-def _match(use: Use, calls: list[Call]) -> Match:
+def _match(use: Use, calls: list[Call], tensors: Mapping[str, Tensor]) -> Match:
+    labels = None if use.origin is None else tensors.get(use.origin)
     for call in reversed(calls):
         if use.made_from and call.final and call.place not in use.made_from and call.place != use.within:
             continue
@@ -167,6 +171,8 @@ def _match(use: Use, calls: list[Call]) -> Match:
             part = _part_given(output, use) if output.ndim and output.is_floating_point() else None
             if part is not None:
                 return Match(use, call, path, part)
+            if labels is not None and _is_given_labelled_tokens(use, output, labels, call.inputs.mask):
+                return Match(use, call, path, "labelled tokens")
     return Match(use)
 
 
@@ -188,6 +194,22 @@ def _part_given(output: Tensor, use: Use) -> Part | None:
         if any(_close(x, use.scores) for x in (scores.log_softmax(axis), scores.softmax(axis), scores.sigmoid())):
             return part
     return None
+
+
+def _is_given_labelled_tokens(use: Use, output: Tensor, labels: Tensor, mask: Tensor | None) -> bool:
+    """Whether the step picked out for its loss just the tokens that have a label and are no padding."""
+    if use.kind != Kind.CLASS_LOSS or use.target is None or use.target.ndim != 1:
+        return False
+    if output.ndim != 3 or labels.shape != output.shape[:2]:
+        return False
+    labels = without_ignored(labels.to(output.device), use.ignored)
+    picked = labels != MISSING
+    if mask is not None and mask.shape == picked.shape:
+        picked &= mask != 0
+    counted = use.target != MISSING
+    scores = use.scores[counted]
+    same_labels = _same_values(labels[picked], use.target[counted])
+    return same_labels and output[picked].shape == scores.shape and _close(output[picked], scores)
 
 
 def _close(ours: Tensor, theirs: Tensor) -> bool:
@@ -244,6 +266,12 @@ def _only_head(trace: Trace, final: list[Call]) -> Call:
     heads = list(dict.fromkeys(call.place.of for call in final))
     if len(heads) > 1:
         raise _several_heads(heads)
+    if final[0].reweighted:
+        raise ExtendError(
+            f"It combines the output of {heads[0] or 'forward'!r} with further weights, and gives the result to no "
+            "loss of torch's, so its scores cannot be found. Put that last step into a layer, or set "
+            "io=ModelIO(model=...) to the layer to read."
+        )
     return final[0]
 
 

@@ -66,12 +66,14 @@ class Call:
         ran: The layers that ran meanwhile.
         outermost: Whether the step called it, and not another layer.
         final: Whether it is outermost, and its output went into no other layer.
+        reweighted: Whether the step combined its output with a parameter, outside any layer.
     """
 
     place: Place
     inputs: Inputs
     outermost: bool
     final: bool
+    reweighted: bool = False
     output: Any = None
     outputs: dict[str, Tensor] = field(default_factory=dict)
     ran: set[str] = field(default_factory=set)
@@ -147,6 +149,7 @@ class Trace(TorchFunctionMode):
         self._device = device_of(module)
         self._random = RandomState.now(self._device)
         self._made_from = WeakIdKeyDictionary()
+        self._weights = WeakIdKeyDictionary(dict.fromkeys(module.parameters(), True))  # And what is made from them.
         batch = tensors_in(inputs.args[0]) if inputs.args else {}
         self._origins = WeakIdKeyDictionary({tensor: path for path, tensor in batch.items()})
         layers = _tappable(module)
@@ -233,10 +236,19 @@ class Trace(TorchFunctionMode):
             elif name in REARRANGING and isinstance(result, Tensor):
                 self._origins[result] = self._origins[first]
         if self._running is None:
-            sources = self._sources(tensors_in((args, kwargs)).values())
-            changed = tensors_in(first if in_place else result).values()
-            if sources:
-                self._made_from.update((tensor, sources) for tensor in changed)
+            self._follow_outputs(list(tensors_in((args, kwargs)).values()), first if in_place else result)
+
+    def _follow_outputs(self, given: list[Tensor], result: Any) -> None:
+        results = list(tensors_in(result).values())
+        sources = self._sources(given)
+        has_weights = any(tensor in self._weights for tensor in given)
+        if sources:
+            self._made_from.update((tensor, sources) for tensor in results)
+        elif has_weights:
+            self._weights.update((tensor, True) for tensor in results)
+        if has_weights and any(tensor.ndim > 1 for tensor in results):  # A learned weight of a loss does not count.
+            for call in self.calls:
+                call.reweighted |= call.place in sources
 
     def _sources(self, values: Iterable[Any]) -> frozenset[Place]:
         tensors = (value for value in values if isinstance(value, Tensor))
