@@ -171,16 +171,16 @@ class FinalLayers:
     def read(self, batches: Iterable[tuple[Any, Tensor | None]]) -> Features:
         """One inference pass over batches, each with its examples' weights or None."""
         route = self.route.with_layers([block.name + INPUT for block in self.blocks])
-        tables = [Store().column() for _ in range(len(self.blocks) + 3)]
+        stored = [Store().column() for _ in range(len(self.blocks) + 3)]
         with route.aside():
             for batch, weights in batches:
-                for table, column in zip(tables, self._columns(route.read(batch), batch, weights), strict=True):
-                    table.append(column)
-            if not tables[0].rows:  # A rank with no batch still needs to learn the shapes.
+                for kept, column in zip(stored, self._columns(route.read(batch), batch, weights), strict=True):
+                    kept.append(column)
+            if not stored[0].rows:  # A rank with no batch still needs to learn the shapes.
                 blank = self._columns(route.read(self.example), self.example, None)
-                for table, column in zip(tables, blank, strict=True):
-                    table.append(column[:0])
-        *features, rest, target, weight = (table.tensor() for table in tables)
+                for kept, column in zip(stored, blank, strict=True):
+                    kept.append(column[:0])
+        *features, rest, target, weight = (kept.tensor() for kept in stored)
         return Features(features, rest, target, weight)
 
     def _columns(self, reading: Reading, batch: Any, weights: Tensor | None) -> list[Tensor]:

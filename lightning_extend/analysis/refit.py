@@ -322,7 +322,8 @@ def _fit_classes(final: FinalLayers, seen: Features, l2: float | None, distribut
         has_fixed = len(free) < final.classes
         labels = torch.zeros(final.classes, dtype=torch.long)
         labels[free] = torch.arange(len(free)) + int(has_fixed)
-        options = _options(block, seen, distributed) | {"classes": len(free) + int(has_fixed)}
+        options = _options(block, seen, distributed)
+        options["classes"] = len(free) + int(has_fixed)
         if has_fixed:
             fixed = [x[:, labels == 0].logsumexp(1, keepdim=True) for x in final.scores(seen, weights)]
             options["fixed_logits"] = torch.cat(fixed)

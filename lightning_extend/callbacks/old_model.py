@@ -27,7 +27,7 @@ class OldModel:
     def start(self, pl_module: LightningModule) -> None:
         """Once per run, when the module has its weights and its device."""
         self._cache = BatchCache(self._work, Store(CACHE_GIB))
-        self._layouts: dict[Hashable, _Layout] = {}
+        self._packings: dict[Hashable, _Packing] = {}
 
     def end_round(self) -> None:
         self._cache.end_epoch()
@@ -40,14 +40,14 @@ class OldModel:
         prepared = [x for x in fed.tensors if not any(_is_equal(x, other) for other in given)]
         key = Inputs((*given, *prepared, *fed.others, *fed.kwargs, repr(_signature(route))), {})
         kept = self._cache(key, key)
-        return self._layouts[_signature(route), len(kept)].reading(kept)
+        return self._packings[_signature(route), len(kept)].reading(kept)
 
     def _work(self, key: Inputs) -> list[Tensor]:
         route, batch = self._asked
         reading = self._run(route, batch)
-        layout = _Layout(reading)
-        tensors = layout.tensors(reading)
-        self._layouts[_signature(route), len(tensors)] = layout
+        packing = _Packing(reading)
+        tensors = packing.tensors(reading)
+        self._packings[_signature(route), len(tensors)] = packing
         return tensors
 
     def _run(self, route: Route, batch: Any) -> Reading:
@@ -153,7 +153,7 @@ class ModuleBeforeFit(OldModel):
                 object.__setattr__(part, "__dict__", state)
 
 
-class _Layout:
+class _Packing:
     """Where a reading's tensors are in a flat list, which is what the cache keeps."""
 
     def __init__(self, reading: Reading) -> None:

@@ -140,3 +140,30 @@ def test_a_mask_in_a_tuple_marks_the_padding():
     for models in ((old, new), (old.net, new.net)):
         found = lx.compare(*models, [(*x.values(), y)]).scalars()
         assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("form", ["script", "trace", "export"])
+def test_a_model_as_it_is_shipped(form):
+    old, new, (x, y) = steps.net(3), steps.net(), VAL
+    shipped = {
+        "script": lambda: torch.jit.script(new),
+        "trace": lambda: torch.jit.trace(new, x),
+        "export": lambda: torch.export.export(new, (x,)).module(),
+    }[form]()
+    expected = counted(tiny.run(old, x), tiny.run(new, x), y)
+    found = lx.compare(old, shipped, [(x, y)]).scalars()
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_encoder_decoder_is_compared_on_its_decoders_tokens():
+    import transformers
+
+    sizes = {"vocab_size": 30, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    old, new = (transformers.T5ForConditionalGeneration(config).eval() for _ in range(2))
+    mask = (torch.arange(8) < 5).expand(64, -1).long()
+    batch = {"input_ids": steps.TOKENS, "attention_mask": mask, "labels": steps.TOKENS}
+    drift = lx.compare(old, Plain(new), [batch]).drift
+    moved = (tiny.run(new, batch).logits - tiny.run(old, batch).logits).abs().max().item()
+    assert drift.count == 64 * 8 and drift.outputs["logits"]["max"] == pytest.approx(moved)

@@ -94,12 +94,19 @@ class StandIn:
     layers: Sequence[str] = ()  # Those of its own to record.
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-        # It may lack the classes that the labels name, and its forward may name its arguments differently.
-        inputs = Inputs(args, {name: value for name, value in kwargs.items() if name not in TARGET_KEYS})
-        if not (inputs.args and inputs.kwargs):
-            inputs = bind(self.model, inputs.kwargs or (args[0] if len(args) == 1 else args))
+        inputs = self._inputs(args, kwargs)
         with tapped(self.model, self.layers) as taps:
             return taps.record(self.model, inputs, self.layers)
+
+    def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        labels = kwargs.get("labels")
+        if is_encoder_decoder(self.model) and isinstance(labels, Tensor) and labels.ndim == 2:
+            return Inputs(args, kwargs)  # It makes its decoder's inputs from the labels.
+        # It may lack the classes that the labels name, and its forward may name its arguments differently.
+        kwargs = {name: value for name, value in kwargs.items() if name not in TARGET_KEYS}
+        if args and kwargs:
+            return Inputs(args, kwargs)
+        return bind(self.model, kwargs or (args[0] if len(args) == 1 else args))
 
 
 class Finished(BaseException):
@@ -202,6 +209,11 @@ class Recording(TorchFunctionMode):
                 found[".".join(parts[1:] if parts[:1] == ["old"] else parts)] = tensor
         self.reading.outputs |= {path: tensor.clone() for path, tensor in found.items()}
         return found
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    """As a Transformers config says."""
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
 
 
 def scores_in(output: Any, path: str | None, io: ModelIO) -> Tensor:

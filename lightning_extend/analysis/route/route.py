@@ -1,7 +1,7 @@
 """Running a module on batches, once it is known where its scores and their target are."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ...errors import ExtendError, listing
 from ...graph.modes import device_of, evaluating
 from ...torch_internals import own_buffers, own_children, own_parameters, with_tables
 from .entries import Forward, Step, as_batch, aside, size_of, tensors_of
-from .recording import Finished, Plan, Reading, Recording, StandIn, scores_in
+from .recording import Finished, Plan, Reading, Recording, StandIn, is_encoder_decoder, scores_in
 from .sources import TargetSource, by_example
 from .trace import taps_on
 
@@ -112,7 +112,7 @@ class Route:
 
     def _mask_of(self, batch: Any) -> Tensor | None:
         try:
-            return self.io.get_inputs(batch, self.module.get_submodule(self.plan.first.of)).mask
+            return self.io.get_inputs(batch, self._first_layer).mask
         except ExtendError:  # Only the step knows what is in such a batch.
             return None
 
@@ -159,19 +159,25 @@ class Route:
             fitting = labels.where(labels == source.ignored, labels.clamp(max=source.inner_classes - 1))
             inputs = inputs.map(lambda x: fitting if x is labels else x)
         recording = Recording(self.plan, self.io, stops=True, stand_in=self.stand_in)
-        layers = self.plan.tapped if self.stand_in is None else {*self.plan.tapped, self.stand_in.layer}
-        with ExitStack() as stack:
-            taps = stack.enter_context(taps_on(self.module, layers))
-            if self.plan.needs_functions:
-                stack.enter_context(recording)
-            try:
-                taps.listen(self.entry, inputs, recording.hear)
-            except Finished as finished:
-                if finished.args[0] is not recording:
-                    raise
-            except (TypeError, RuntimeError) as error:
-                raise self._failure(error) from error
+        try:
+            self._listen(inputs, recording)
+        except Finished as finished:
+            if finished.args[0] is not recording:
+                raise
+        except (TypeError, RuntimeError) as error:
+            raise self._failure(error) from error
         return recording
+
+    def _listen(self, inputs: Inputs, recording: Recording) -> None:
+        layers = self.plan.tapped
+        if isinstance(self.entry, Forward) and layers == {self.plan.first.of} and not self.plan.layers:
+            # Only the model's own output is wanted. That needs no tap, which a TorchScript model would refuse.
+            recording.hear(self.plan.first.of, self.entry, *inputs)
+            return
+        if self.stand_in is not None:
+            layers.add(self.stand_in.layer)
+        with taps_on(self.module, layers) as taps, recording if self.plan.needs_functions else nullcontext():
+            taps.listen(self.entry, inputs, recording.hear)
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, torch.OutOfMemoryError):
@@ -211,11 +217,19 @@ class Route:
         reading.target = target
         if recording.loss_target is not None and reading.scores is not None:
             reading.target = self.plan.target.placed(recording.loss_target, reading.scores)
-        fed = recording.fed
-        if fed is not None:
-            reading.mask = fed.mask
-            if fed.mask is None and len(fed.args) > 1:
-                reading.mask = bind(self.module.get_submodule(self.plan.first.of), fed.args).mask
+        if recording.fed is not None:
+            reading.mask = self._mask_in(recording.fed, reading)
+
+    def _mask_in(self, fed: Inputs, reading: Reading) -> Tensor | None:
+        if is_encoder_decoder(self._first_layer) and reading.scores is not None and reading.scores.ndim == 3:
+            return fed.named("decoder_attention_mask")  # Its scores are for other tokens than the encoder's.
+        if fed.mask is None and len(fed.args) > 1:
+            return bind(self._first_layer, fed.args).mask
+        return fed.mask
+
+    @property
+    def _first_layer(self) -> nn.Module:
+        return self.entry.model if isinstance(self.entry, Forward) else self.module.get_submodule(self.plan.first.of)
 
     def target_of(self, reading: Reading) -> Tensor | None:
         """The reading's target, for those who count with it. Raises if it may not line up with the scores."""
