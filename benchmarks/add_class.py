@@ -8,11 +8,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
+from lightning_extend.modules.class_data import Tally
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lightning_extend as lx
-from lightning_extend.modules.class_data import Tally
 
 from .common import features
 from .draws import arguments, loader, markdown, mean, trainer

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lightning_extend as lx
+from lightning_extend.fitting import optimizers
 from lightning_extend.graph.taps import INPUT, first_tensor, layer_of
-from lightning_extend.modules import optimizers
 
 IO = lx.ModelIO()
 

@@ -56,6 +56,8 @@ class Adapted(Extension):
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
         head = Head()
         head.plan = self.plan
+        if "lr" in vars(self):  # A rate that the user has set holds for all that learns.
+            head.lr = self.lr
         head.build([tuple(self.plan["shape"])], outputs)
         self.parts: Any = nn.ModuleDict({"head": head, "adapters": nn.ModuleList(self.adapters(self.plan["targets"]))})
         self.taps = Taps(self.twin, [*self.plan["cut"]["skipped"], self.plan["features"]])

@@ -77,6 +77,11 @@ class Extension(nn.Module):
         """Scores (N, outputs) from prepared features. The features may be cached: never write to them."""
         raise NotImplementedError
 
+    @property
+    def solves_itself(self) -> bool:
+        """Whether it has a ``solve`` that takes the place of training, as ``Prototypes`` does."""
+        return hasattr(self, "solve")
+
     def learned(self) -> nn.Module:
         """The part that is trained and saved."""
         return self

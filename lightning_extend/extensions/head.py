@@ -57,7 +57,8 @@ class Head(Extension):
 
     def build(self, shapes: Sequence[tuple[int, ...]], outputs: int) -> None:
         widths = [channels(shapes[0]), *self.hidden]
-        self.lr = (0.1 if self.hidden else 0.25) / max(widths) ** 0.5
+        if "lr" not in vars(self):  # A rate that the user has set stays.
+            self.lr = (0.1 if self.hidden else 0.25) / max(widths) ** 0.5
         self.register_buffer("mean", torch.zeros(widths[0]))
         self.register_buffer("scale", torch.ones(()))
         self.body = nn.Sequential(*(part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.GELU())))

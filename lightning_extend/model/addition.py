@@ -1,25 +1,24 @@
 """One addition: an extension, the taps that it reads, and the scale of its scores."""
 
-import importlib
-import json
-import pkgutil
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import extensions
 from ..batches import Inputs
-from ..errors import ExtendError
 from ..extensions.adapted import Adapted
 from ..extensions.extension import Extension
-from ..extensions.head import Head, per_score
+from ..extensions.head import Head, channels, per_score
+from ..extensions.saving import construct
 from ..graph.classifier import class_axis, resized
+from ..graph.digest import digest
 from ..graph.survey import canonical
 from .containment import Containment, contained
-from .losses import Task
+
+# Float32 serves an output while its rounding is below this share of the targets' spread.
+ROUNDING = 1e-4
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Layout:
     """
 
     name: str
-    task: Task
+    task: str
     outputs: int
     classes: list[str] | None
     trainable: str
@@ -43,11 +42,14 @@ class Layout:
     replay: list[str] = field(default_factory=list)  # the class of each stored feature row
     classifier_input: dict[str, Any] | None = None  # its taps, flipped, dense and width, if classes compete
     containment: dict[str, Any] | None = None  # the arguments of the Containment, once it is fitted
+    double: bool = False  # whether the scores are float64, as their offset dwarfs their spread
 
-    def described(self) -> dict[str, Any]:
-        """As it is saved. Without containment it has only the keys of format 1."""
-        unused = () if self.containment else ("classifier_input", "containment")
-        return {key: value for key, value in asdict(self).items() if key not in unused}
+
+class Prepared(NamedTuple):
+    """What an addition reads of one pass of the base."""
+
+    features: list[Tensor]
+    classifier_input: Tensor | None  # For its regions.
 
 
 class Calibration(nn.Module):
@@ -75,21 +77,55 @@ class Calibration(nn.Module):
 
 
 class Addition(nn.Module):
-    def __init__(self, layout: Layout, base: nn.Module) -> None:
+    """``extension`` is one that has chosen the layout's taps and is not built yet. By default the layout's own."""
+
+    # What the replay rows were before some were erased. Extensions that were saved on top of this know it by that.
+    replay_digest: str | None = None
+
+    def __init__(self, layout: Layout, base: nn.Module, extension: Extension | None = None) -> None:
         super().__init__()
         self.layout = layout
-        self.extension = _construct(layout.extension)
+        self.extension = construct(layout.extension) if extension is None else extension
+        self.extension.plan = layout.extension["plan"]
         if isinstance(self.extension, Adapted):
             self.extension.attach(base)
         self.extension.build([tuple(shape) for shape in layout.shapes], layout.outputs)
         rows = len(layout.replay)
-        self.calibration = Calibration(layout.outputs, (rows, layout.shapes[0][-1] if rows else 0))
+        self.calibration = Calibration(layout.outputs, (rows, channels(tuple(layout.shapes[0])) if rows else 0))
         like = next((p for p in base.parameters() if p.is_floating_point()), torch.empty(0))
         # A half-precision base still gets an extension that can be trained.
         for part in (self.extension.learned(), self.calibration):
             part.to(like.device, torch.promote_types(like.dtype, torch.float32))
         self.containment: Containment | None
         self.set_containment(layout.containment)
+        self.set_double(layout.double)
+
+    def set_double(self, double: bool) -> None:
+        self.layout.double = double
+        calibration = self.calibration
+        calibration.offset = calibration.offset.to(torch.float64 if double else calibration.scale.dtype)
+
+    def set_units(self, offset: Tensor, scale: Tensor, given: torch.dtype) -> None:
+        """Makes the extension's scores stand for standardised targets, which come in the dtype ``given``."""
+        rounding = offset.abs() * torch.finfo(torch.float32).eps
+        self.set_double(given == torch.float64 and bool((rounding > ROUNDING * scale).any()))
+        self.calibration.offset.copy_(offset)
+        self.calibration.scale.copy_(scale)
+
+    def remove_class(self, name: str) -> None:
+        """Leaves the class out of the scores, and erases what was kept of its examples."""
+        assert self.layout.classes is not None
+        self.layout.removed.append(name)
+        for part in (self.extension, self.containment):
+            if part is not None and hasattr(part, "forget"):
+                part.forget(self.layout.classes.index(name))  # type: ignore[operator]
+
+    def erase_replay(self, name: str) -> None:
+        kept = [index for index, other in enumerate(self.layout.replay) if other != name]
+        if len(kept) < len(self.layout.replay):
+            self.replay_digest = self.replay_digest or digest([self.calibration.replay])
+            self.layout.replay = [self.layout.replay[index] for index in kept]
+            self.calibration.replay = self.calibration.replay[kept]
 
     def set_containment(self, arguments: dict[str, Any] | None) -> None:
         """Gives it a blank containment of that shape, or none."""
@@ -124,8 +160,12 @@ class Addition(nn.Module):
     def class_names(self) -> list[str]:
         return [name for name in self.layout.classes or () if name not in self.layout.removed]
 
-    def prepare(self, found: Mapping[str, Tensor], mask: Tensor | None) -> list[Tensor]:
+    def prepare(self, found: Mapping[str, Tensor], mask: Tensor | None) -> Prepared:
         """The frozen part of the work, from the recorded taps."""
+        classifier_input = self.classifier_input(found, mask) if self.has_regions else None
+        return Prepared(self.features(found, mask), classifier_input)
+
+    def features(self, found: Mapping[str, Tensor], mask: Tensor | None) -> list[Tensor]:
         features = [found[tap] for tap in self.layout.taps]
         if isinstance(self.extension, Adapted):
             return features
@@ -173,40 +213,3 @@ class Addition(nn.Module):
         axis, names = class_axis(scores), self.layout.classes or ()
         kept = [index for index, name in enumerate(names) if name not in self.layout.removed]
         return scores.movedim(axis, -1)[..., kept].movedim(-1, axis)
-
-
-def describe(extension: Extension) -> dict[str, Any]:
-    kind = type(extension)
-    try:
-        described = {"arguments": extension.arguments(), "plan": extension.plan}
-        return {"class": kind.__qualname__, "from": _home(kind)} | json.loads(json.dumps(described))
-    except (AttributeError, TypeError) as error:
-        raise ExtendError(
-            f"{kind.__name__} cannot be saved ({error}). Keep each constructor argument in an attribute of the same "
-            "name, and use only numbers, strings, lists and dicts."
-        ) from error
-
-
-def _construct(described: dict[str, Any]) -> Extension:
-    """Only a subclass that the program has itself imported is built: a file never causes an import."""
-    for found in pkgutil.iter_modules(extensions.__path__):
-        importlib.import_module(f"{extensions.__name__}.{found.name}")
-    named = [kind for kind in _subclasses(Extension) if kind.__qualname__ == described["class"]]
-    if not named:
-        raise ExtendError(f"The extension {described['class']} of {described['from']} is unknown. Import it first.")
-    # A script's classes are in __main__ while it trains, and in a module when another program imports it.
-    kind = ([kind for kind in named if _home(kind) == described["from"]] or named)[-1]
-    extension = kind(**described["arguments"])
-    extension.plan = described["plan"]
-    return extension
-
-
-def _home(kind: type) -> str:
-    return "lightning_extend" if kind.__module__.startswith("lightning_extend.") else kind.__module__
-
-
-def _subclasses(kind: type[Extension]) -> Iterator[type[Extension]]:
-    for child in kind.__subclasses__():
-        if (child.__module__, child.__name__) != (kind.__module__, kind.__name__):  # torch.export's proxies
-            yield child
-        yield from _subclasses(child)

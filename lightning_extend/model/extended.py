@@ -1,7 +1,8 @@
 """A base and its additions as one plain module."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,8 @@ from ..extensions.adapted import Adapted
 from ..graph.classifier import Classifier, class_axis, resized
 from ..graph.modes import follow_device, private_copy
 from ..graph.taps import Taps
-from .addition import Addition
+from ..torch_internals import ConversionHook, set_children
+from .addition import Addition, Prepared
 
 ALL = slice(None)
 
@@ -27,7 +29,7 @@ class Outputs(dict[str, Any]):
         return self[name]
 
 
-class ExtendedModel(nn.Module):
+class ExtendedModel(ConversionHook):
     """Runs the base once, and each addition on what it read there.
 
     With added classes it returns the joined scores. With added outputs it returns ``Outputs``, which an exported
@@ -60,15 +62,14 @@ class ExtendedModel(nn.Module):
         self.training = mode
         return self
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        follow_device(super()._apply(fn, recurse))
-        return self
+    def after_conversion(self) -> None:
+        follow_device(self)
 
     def with_addition(self, addition: Addition) -> "ExtendedModel":
         """A model that shares this one's base and additions, and has one more."""
         self.taps.add(self.base, addition.layout.taps + addition.classifier_taps)
         model = copy.copy(self)
-        model._modules = {"base": self.base, "additions": nn.ModuleList([*self.additions, addition.eval()]).eval()}
+        set_children(model, {"base": self.base, "additions": nn.ModuleList([*self.additions, addition]).eval()})
         return model
 
     def remove_class(self, name: str) -> "ExtendedModel":
@@ -76,42 +77,55 @@ class ExtendedModel(nn.Module):
         model: Any = private_copy(self)
         for addition in model.additions:
             if name in addition.class_names:
-                addition.layout.removed.append(name)
-                for part in (addition.extension, addition.containment):
-                    if hasattr(part, "forget"):
-                        part.forget(addition.layout.classes.index(name))
+                addition.remove_class(name)
+                for keeper in model.additions:  # A later addition may have been the first to store its rows.
+                    keeper.erase_replay(name)
                 return model
         added = [known for addition in self.additions for known in addition.class_names]
         raise ExtendError(f"{name!r} is not an added class. Those are {listing(added) or 'none'}.")
 
-    def record(self, inputs: Inputs, more: tuple[str, ...] = ()) -> tuple[Any, dict[str, Tensor]]:
+    def record(self, inputs: Inputs, more: Sequence[str] = ()) -> tuple[Any, dict[str, Tensor]]:
         """One pass of the base: its output, and every addition's taps."""
         taps = [tap for addition in self.additions for tap in addition.taps]
         if any(isinstance(addition.extension, Adapted) for addition in self.additions):
-            inputs = inputs.map(torch.clone)  # the base may edit them, and an adapted path reads them next
+            inputs = inputs.map(torch.clone)  # The base may edit them, and an adapted path reads them next.
         return self.taps.record(self.base, inputs, [*taps, *more])
+
+    def run_earlier(self, inputs: Inputs, more: Sequence[str] = ()) -> tuple[Any, dict[str, Tensor]]:
+        """As ``record``, with every addition but the last applied to the output."""
+        output, found = self.record(inputs, more)
+        return self.assemble(output, found, inputs, slice(-1)), found
+
+    def run(self, inputs: Inputs, freeze_earlier: bool = False) -> Any:
+        """The forward pass. Under grad mode some layers take other kernels, which ``freeze_earlier`` prevents."""
+        with torch.no_grad() if freeze_earlier else nullcontext():
+            earlier, found = self.run_earlier(inputs)
+        return self.assemble(earlier, found, inputs, slice(-1, None))
 
     def assemble(self, output: Any, found: Mapping[str, Tensor], inputs: Inputs, part: slice = ALL) -> Any:
         """Applies the additions, or a part of them, to the output so far."""
         named = dict(output) if isinstance(output, Outputs) else {"old": output}
         output, additions = named.pop("old"), list(self.additions)
-        first = next((i for i, addition in enumerate(additions) if addition.layout.classes), None)
-        for index in range(len(additions))[part]:
-            addition = additions[index]
-            new = addition(addition.prepare(found, inputs.mask), inputs)
+        with_classes = [addition for addition in additions if addition.layout.classes]
+        for addition in additions[part]:
+            prepared = addition.prepare(found, inputs.mask)
             if addition.layout.classes is None:
-                named[addition.layout.name] = new
-            elif index == first and self.base_names == []:
-                output = new
+                named[addition.layout.name] = self.score(addition, prepared, None, inputs)
+            elif addition is with_classes[0] and self.base_names == []:  # A bare encoder has no scores to join.
+                output = self.score(addition, prepared, None, inputs)
             else:
-                old = self.io.get_scores(output)
-                if addition.has_regions:
-                    new = self.contain(addition, new, old, addition.classifier_input(found, inputs.mask))
-                output = join(old, new)
-        if torch.compiler.is_exporting():  # a program must load without this package, or the base's
-            output = dict(output) if isinstance(output, Mapping) else output
-            return {"old": output, **named} if named else output
+                output = self.score(addition, prepared, self.io.get_scores(output), inputs)
         return Outputs(old=output, **named) if named else output
+
+    def score(self, addition: Addition, prepared: Prepared, old: Tensor | None, inputs: Inputs) -> Tensor:
+        """One addition's scores, contained and joined to the ``old`` ones if there are any."""
+        new = addition(prepared.features, inputs)
+        if old is None:
+            return new
+        if addition.has_regions:
+            assert prepared.classifier_input is not None
+            new = self.contain(addition, new, old, prepared.classifier_input)
+        return join(old, new)
 
     @property
     def final_layer(self) -> Any:
@@ -141,8 +155,15 @@ class ExtendedModel(nn.Module):
     ) -> Any:
         text = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         kwargs = {name: value for name, value in text.items() if value is not None} | kwargs
-        inputs = self.inputs(() if x is None else (x, *more), kwargs)
-        return self.assemble(*self.record(inputs), inputs)
+        output = self.run(self.inputs(() if x is None else (x, *more), kwargs))
+        return _as_dicts(output) if torch.compiler.is_exporting() else output
+
+
+def _as_dicts(output: Any) -> Any:
+    """An exported program must load without this package, or the base's."""
+    if isinstance(output, Outputs):
+        return dict(output) | {"old": _as_dicts(output.old)}
+    return dict(output) if isinstance(output, Mapping) else output
 
 
 def join(old: Tensor, new: Tensor) -> Tensor:

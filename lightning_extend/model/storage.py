@@ -21,15 +21,9 @@ from torch import Tensor
 
 from ..errors import ExtendError
 
-FORMAT = 2  # The newest. It adds optional keys to format 1, so one reader serves both.
+FORMAT = 3  # Each format only adds optional keys to the one before, so one reader serves them all.
 DESCRIPTION = "extension.json"
 PAUSES = [0.001 * 2**attempt for attempt in range(9)]  # in seconds, between attempts; half a second in all
-
-
-def format_for(description: Mapping[str, Any]) -> int:
-    """Only a save with containment or a share needs format 2."""
-    contained = "containment" in (description.get("addition") or ())
-    return 2 if contained or "share" in description.get("options", ()) else 1
 
 
 def check_format(description: Mapping[str, Any]) -> None:

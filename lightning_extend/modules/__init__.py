@@ -1,1 +1,1 @@
-"""The LightningModules."""
+"""The public LightningModules: their arguments, hooks and results."""

@@ -1,331 +1,471 @@
-"""What AddClasses, AddOutput and AddLayer share: a private base, the guard, and saving."""
+"""The base class of the public modules. It turns Lightning's hooks into calls of one fit, and commits its result."""
 
-import copy
-import dataclasses
-import time
 import warnings
-from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..batches import ModelIO, tensors_in
-from ..errors import ExtendError, listing
-from ..graph.digest import fingerprint
-from ..graph.guard import Guard, named_tensors
-from ..graph.modes import evaluating, follow_device, private_copy, unwrapped
+from ..analysis.probe import ProbeResult
+from ..batches import ModelIO, bind
+from ..errors import ExtendError
+from ..fitting.data import BatchReader, TrainingData
+from ..fitting.evaluation import Evaluation
+from ..fitting.fit import Fit
+from ..fitting.goal import Goal
+from ..fitting.state import ModelState
+from ..graph.modes import follow_device, unwrapped
 from ..model import storage
+from ..model.behaviour import check_behaviour, describe_behaviour
+from ..model.identity import fingerprint
 from ..reporting.result import Result
-from ..runtime.loaders import edits_batches, precision
+from ..reporting.terminal import show
+from ..runtime.fit_loop import has_validation_data
+from ..runtime.internals import averaged_module, callbacks_of, logs_this_step, running_loaders
+from ..runtime.publishing import publish
 from ..runtime.randomness import restore_random_state, save_random_state
 from ..runtime.settings import refuse_settings, refuse_sharding
-from . import optimizers
-from .optimizers import LRSchedulerCallable, OptimizerCallable
-
-STATE = "_extra_state"  # torch's key for get_extra_state
-GUARD_SHARE = 0.02  # of the run's time
+from ..torch_internals import EXTRA_STATE_KEY, ConversionHook, convert_tensors
+from .given_base import GivenBase
+from .saving import Saved, check_weights, describe_io
 
 
-class _Cleanup(Callback):
+class _AbandonOnError(Callback):
     """Lightning calls no hook of the module after an error or Ctrl-C."""
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(pl_module, ExtendModule):
-            pl_module.teardown(str(trainer.state.fn))
+            pl_module.abandon_fit()
 
 
-class ExtendModule(LightningModule):
-    """Holds ``model``, but registers only the parts of it that train, under ``learned``.
+class ExtendModule(LightningModule, ConversionHook):
+    """Holds a ``goal``, which never changes, and a ``state``, which only a fit that ends well replaces.
 
-    So Lightning never averages, syncs, saves or switches the mode of a frozen weight. The ``state_dict`` describes the
-    structure too, so loading one rebuilds a module that has seen no data.
-
-    Attributes:
-        original: A private copy of the model before this addition. Training never changes it.
-        model: The model with the addition.
-        results: What the module itself found out, for a report.
+    Of the state's model it registers only the parts that train, under ``learned``. So Lightning never averages, syncs,
+    saves or switches the mode of a frozen weight. The ``state_dict`` describes the structure too, so loading one
+    rebuilds a module that has seen no data.
     """
 
-    original: nn.Module
-    model: nn.Module
-    class_names: list[str] | None = None
+    saved_as: ClassVar[str]
 
-    def __init__(
-        self,
-        base: nn.Module,
-        io: ModelIO | None = None,
-        optimizer: OptimizerCallable | None = None,
-        lr_scheduler: LRSchedulerCallable | None = None,
-    ) -> None:
+    def __init__(self, base: GivenBase, goal: Goal, state: ModelState, lr: float | None) -> None:
         super().__init__()
-        io = io or ModelIO()
-        self.original = self.model = private_copy(plain_model(base, io))
-        self.fingerprint = fingerprint(self.original.state_dict())
-        self.io, self._given_io = dataclasses.replace(io, model=None), io
-        self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
-        self.learned = nn.ModuleDict()
-        self.results: list[Result] = []
-        self._guard: Guard | None = None
-        self._next_check = 0.0
-        self._moved: tuple[Any, ...] = ()
+        if lr is not None and not lr > 0:
+            raise ExtendError(f"lr={lr!r} must be above zero.")
+        self.goal, self.lr = goal, lr
+        self._base, self._state = base, state
+        self._fit: Fit | None = None
+        self._fit_has_ended = False
+        self._evaluation: Evaluation | None = None
+        self.learned = state.learned
         self.eval()
 
     # What a subclass supplies.
 
-    @property
-    def network(self) -> nn.Module:
-        """The live copy of the base, whose layers have the names that the user knows."""
-        return self.model
+    def new_fit(self, draft: Any, data: TrainingData) -> Fit:
+        raise NotImplementedError
 
-    @property
-    def freezes(self) -> bool:
-        """Whether some of the base's weights must stay as they are."""
-        return True
-
-    def describe(self) -> dict[str, Any]:
-        """JSON values from which ``blank`` and ``rebuild`` restore all but the weights."""
+    def new_evaluation(self, reader: BatchReader) -> Evaluation:
+        """For ``validate`` and ``test``. A fit makes its own."""
         raise NotImplementedError
 
     @classmethod
-    def blank(cls, base: nn.Module, description: dict[str, Any], io: ModelIO) -> Self:
+    def blank(cls, base: nn.Module, description: dict[str, Any], io: ModelIO, block: nn.Module | None) -> Self:
         """A module with the description's constructor arguments."""
         raise NotImplementedError
 
-    def rebuild(self, description: dict[str, Any]) -> None:
-        """Takes the described structure. Must keep the parameters it has if they already fit."""
+    @property
+    def class_names(self) -> list[str] | None:
         raise NotImplementedError
 
-    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
-        """The parameters to train, with their default peak rates."""
-        raise NotImplementedError
+    # What it holds.
 
-    def prepare_model(self) -> None:
-        """Builds what is still missing, from the Trainer's data."""
-        raise NotImplementedError
+    @property
+    def state(self) -> Any:
+        """During a fit, that fit's draft."""
+        return self._state if self._fit is None else self._fit.state
 
-    def unchanged_base(self) -> nn.Module:
-        """The model before this addition, with the weights that it was given."""
-        return self.original
+    @property
+    def model(self) -> Any:
+        """The model with the addition."""
+        return self.state.model
 
-    def export(self) -> nn.Module:
-        """An independent ``nn.Module`` in eval mode: to serve, or as the base of the next addition."""
-        return private_copy(self.model)
+    @property
+    def original(self) -> Any:
+        """A private copy of the model before this addition."""
+        return self.state.original
 
-    # The model outside Lightning's sight.
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets the last of these around every hook, and nn.Module's checks are slow.
-        (object.__setattr__ if name in ("model", "original", "_current_fx_name") else nn.Module.__setattr__)(
-            self, name, value
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guard": None, "_moved": ()}
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.original._apply(fn, recurse)
-        self.model._apply(fn, recurse)
-        follow_device(self.original)
-        follow_device(self.model)
-        return super()._apply(fn, recurse)
-
-    def learn(self, **parts: nn.Module) -> None:
-        """Registers the parts of ``model`` that are trained and saved."""
-        self.learned = nn.ModuleDict(parts).train(self.training)
+    @property
+    def network(self) -> nn.Module:
+        """The live copy of the base, whose layers have the names that the user knows."""
+        return self.goal.network(self.state)
 
     @property
     def receiver(self) -> nn.Module:
         return getattr(self.original, "receiver", self.original)
 
-    # Lightning's hooks.
+    @property
+    def io(self) -> ModelIO:
+        return self.goal.io
 
     @property
-    def _fitting(self) -> bool:
-        return self._trainer is not None and self._trainer.state.fn == "fit" and self._trainer.state.status == "running"
+    def task(self) -> str:
+        return self.goal.task.name
+
+    @property
+    def fitted(self) -> bool:
+        return self.state.fitted
+
+    @property
+    def solved(self) -> bool:
+        """Whether it was fitted in closed form."""
+        return self.state.solved
+
+    @property
+    def probe(self) -> ProbeResult | None:
+        """The depth probe's result, if the extension was placed by one."""
+        return self.state.probe
+
+    @property
+    def results(self) -> list[Result]:
+        """What the module itself found out, for a report."""
+        return self.state.findings if self.probe is None else [self.probe, *self.state.findings]
+
+    def unchanged_base(self) -> nn.Module:
+        """The model before this addition, with the weights that it was given."""
+        return self._base.unchanged(self.state) if self.goal.freezes else self.original
+
+    def hold(self, state: ModelState) -> None:
+        """Replaces the state. During a fit that is the draft, and the fit is planned anew for it."""
+        if self._fit is None:
+            self._state = state
+            self._register_learned()
+        elif state is not self._fit.state:
+            self._fit.close()
+            self._begin_fit(state, self._fit.data)
+
+    def _register_learned(self) -> None:
+        self.learned = self.state.learned.train(self.training)
+
+    def before_conversion(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        for model in self._models():
+            convert_tensors(model, convert, recurse)
+
+    def after_conversion(self) -> None:
+        for model in self._models():
+            follow_device(model)
+
+    def _models(self) -> list[nn.Module]:
+        return list(dict.fromkeys([self._state.original, self._state.model, self.original, self.model]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_state": self.state, "_fit": None, "_evaluation": None}
+
+    def build(self, example: Any) -> None:
+        """Gives the new part its size, from an input."""
+        inputs = bind(self.original, example)
+        with torch.inference_mode(False):
+            self._base.check_independent(inputs)
+            self.hold(self.goal.build(self.state, inputs))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.original.inputs(args, kwargs)
+        if not self.state.built:
+            with isolate_rng():
+                self.build(inputs)
+        return self.model.run(inputs, freeze_earlier=self.goal.trainable == "extension")
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        return None if batch is None else self.io.get_inputs(batch, self).run(self)
+
+    # A fit, in the order of Lightning's hooks.
 
     def configure_callbacks(self) -> list[Any]:
-        # The last hook before Lightning would warn of a validation_step that has no loader.
+        self.abandon_fit()  # An error may have kept even the callback from running.
+        # This is the last hook before Lightning would warn of a validation_step that has no loader.
         vars(self).pop("validation_step", None)
-        if self.trainer.state.fn == "fit" and not self.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined():
+        if self.trainer.state.fn == "fit" and not has_validation_data(self.trainer):
             vars(self)["validation_step"] = None
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = callbacks_of(self.trainer)
         if any(isinstance(callback, WeightAveraging) for callback in callbacks):
             # It takes configure_model for a sign of sharding. Here that hook only builds the new part.
             warnings.filterwarnings("ignore", "You're using the WeightAveraging callback with a model that overrides")
-        if not any(isinstance(callback, _Cleanup) for callback in callbacks):
-            callbacks.append(_Cleanup())
+        if not any(isinstance(callback, _AbandonOnError) for callback in callbacks):
+            callbacks.append(_AbandonOnError())
         return []
 
+    def setup(self, stage: str) -> None:
+        self._refuse_settings()
+
+    def _refuse_settings(self) -> None:
+        trainer = self.trainer
+        refuse_sharding(trainer)
+        if self.goal.freezes:
+            floats = (
+                x.dtype for x in self.original.state_dict().values() if isinstance(x, Tensor) and x.is_floating_point()
+            )
+            refuse_settings(trainer, registered=False, dtype=next(floats, torch.float32))
+        averages = any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks_of(trainer))
+        if averages and trainer.state.fn == "fit":
+            raise ExtendError(
+                "StochasticWeightAveraging copies the module before its new part exists. Use WeightAveraging."
+            )
+
     def configure_model(self) -> None:
+        trainer = self.trainer
+        if trainer.state.fn != "fit" or self._fit is not None:  # WeightAveraging calls this hook too, before setup.
+            return
+        self._refuse_settings()
         # Lightning makes the Trainer's device torch's default here, and a DataLoader cannot start under that.
         with torch.device("cpu"):
-            self.prepare_model()
+            trainer.precision_plugin.convert_module(self.to(trainer.strategy.root_device))
+            data = TrainingData(BatchReader(trainer, self.io, self.original))
+            self._base.check_independent(data.first.inputs)
+            draft = self.goal.draft(self._state, data)
+            self._note_behaviour(draft)
+            self._begin_fit(draft, data)
 
-    def setup(self, stage: str) -> None:
-        refuse_sharding(self.trainer)
-        if self.freezes:
-            floats = (x.dtype for x in named_tensors(self.original).values() if x.is_floating_point())
-            refuse_settings(self.trainer, registered=False, dtype=next(floats, torch.float32))
-        if stage == "fit":
-            if any(isinstance(c, StochasticWeightAveraging) for c in self.trainer.callbacks):  # type: ignore[attr-defined]
-                raise ExtendError(
-                    "StochasticWeightAveraging copies the module before its new part exists. Use WeightAveraging."
-                )
-            self.train()
+    def _begin_fit(self, draft: ModelState, data: TrainingData) -> None:
+        self._fit = self.new_fit(draft, data)
+        self.training = True
+        self._register_learned()
+        self._fit.plan()
 
-    # Not transfer_batch_to_device: overriding that makes Lightning warn in every run with a data module.
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        host, moved = _held(batch), super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-        if self._fitting and _identity(moved) != _identity(host) and not edits_batches(self):
-            self._moved = host, moved, _identity(moved)
-        return moved
+    @property
+    def running_fit(self) -> Fit:
+        assert self._fit is not None
+        return self._fit
 
-    def on_host(self, batch: Any) -> Any:
-        """The batch before its move to a card, where hashing it would wait, if it is the latest and unedited."""
-        return self._moved[0] if self._moved and self._moved[2] == _identity(batch) else batch
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if EXTRA_STATE_KEY not in checkpoint["state_dict"]:
+            raise ExtendError(f"This checkpoint was not written by {self.saved_as}. Give one that was.")
+        if self._fit is not None:
+            self.set_extra_state(checkpoint["state_dict"][EXTRA_STATE_KEY])  # The fit must be one for its structure.
+            self._fit.resume(checkpoint)
+            restore_random_state(self.trainer, checkpoint)
 
     def configure_optimizers(self) -> Any:
-        return optimizers.configure(self.trainer, self.parameter_groups(), self.optimizer, self.lr_scheduler)
+        return self.running_fit.optimizers(self.lr)
+
+    def on_fit_start(self) -> None:
+        self.running_fit.start()
+        if self.running_fit.checkpoint is None:
+            # WeightAveraging copied the module before it had met the data.
+            for callback in callbacks_of(self.trainer):
+                average = averaged_module(callback) if isinstance(callback, WeightAveraging) else None
+                if average is not None:
+                    average.load_state_dict(self.state_dict())
 
     def on_train_start(self) -> None:
-        held = {id(p) for optimizer in self.trainer.optimizers for g in optimizer.param_groups for p in g["params"]}
-        if not any(id(p) in held for p in self.parameters()) and list(self.parameters()):
-            raise ExtendError(
-                "The optimizer holds none of the new parameters: it was built before them. "
-                "Give it to the module as optimizer=, a function of the parameters."
-            )
+        if not self.running_fit.started:  # The Tuner trains from a callback's on_fit_start, which comes before ours.
+            self.running_fit.start()
+        self.running_fit.start_training()
+
+    def on_train_epoch_start(self) -> None:
+        self.running_fit.start_epoch()
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        loss = self.running_fit.loss(batch)
+        if loss is not None and self.running_fit.takes_steps and logs_this_step(self.trainer):
+            self.log("train/step_loss", loss, prog_bar=True, batch_size=1)
+        return loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self.running_fit.backward_kernels():
+            super().backward(loss, *args, **kwargs)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
     def on_train_epoch_end(self) -> None:
+        self._log_agreed(self.running_fit.end_epoch(), prog_bar=True)
         # Lightning steps a plateau scheduler after the epoch's checkpoint, so a resume would lose that step.
         for config in self.trainer.lr_scheduler_configs:
             if config.reduce_on_plateau and config.monitor in self.trainer.callback_metrics:
                 config.scheduler.step(self.trainer.callback_metrics[config.monitor])  # type: ignore[arg-type]
-        if time.perf_counter() >= self._next_check:
-            self.check_guard()
-
-    def finish_training(self) -> bool:
-        """Gives the model its final values, once training has ended. True if they may not be the last validated."""
-        return False
-
-    def on_train_end(self) -> None:
-        self.finish_training()
-        self.check_guard()
-
-    def teardown(self, stage: str) -> None:
-        self._guard, self._moved = None, ()
-        self.eval()
-
-    def start_guard(self, outputs: Callable[[], Mapping[str, Tensor]] = dict) -> None:
-        """From now to the end of ``fit``, these outputs and every tensor that is not learned must stay the same."""
-
-        def frozen() -> dict[str, Tensor]:
-            learned = set(map(id, named_tensors(self.learned).values()))
-            return {name: x for name, x in named_tensors(self.model).items() if id(x) not in learned}
-
-        def fixed() -> Mapping[str, Tensor]:
-            with evaluating(self), precision(self.trainer):
-                return outputs()
-
-        self._guard = Guard(frozen, fixed)
-        self.check_guard()
-
-    def check_guard(self) -> None:
-        if self._guard is not None:
-            start = time.perf_counter()
-            self._guard.check()
-            self._next_check = start + (time.perf_counter() - start) / GUARD_SHARE
-
-    # Saving.
-
-    def get_extra_state(self) -> Tensor:
-        return storage.encode(self._description())
-
-    def set_extra_state(self, state: Tensor) -> None:
-        description = storage.decode(state)
-        storage.check_format(description)
-        if description["module"] != self._kind():
-            raise ExtendError(f"This was saved by {description['module']}, not {self._kind()}. Open it with lx.load.")
-        check_base(description, self.fingerprint)
-        with torch.inference_mode(False), torch.random.fork_rng([]):
-            self.rebuild(description)
-
-    def _kind(self) -> str:
-        return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("lightning_extend."))
-
-    def _description(self) -> dict[str, Any]:
-        fields = vars(self._given_io)
-        functions = [name for name, value in fields.items() if callable(value)]
-        described = self.describe()
-        return {
-            "format": storage.format_for(described),
-            "written_by": version("lightning-extend"),
-            "module": self._kind(),
-            "base": self.fingerprint,
-            "io": {name: value for name, value in fields.items() if value is not None and name not in functions},
-            "io_functions": functions,
-        } | described
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         save_random_state(self.trainer, checkpoint)
+        if self._fit is not None:
+            self._fit.add_to_checkpoint(checkpoint)
+            checkpoint["state_dict"].update(self._saved(checkpoint["state_dict"]).state_dict())
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if STATE not in checkpoint["state_dict"]:
-            raise ExtendError(f"This checkpoint was not written by {self._kind()}. Give one that was.")
-        if self.trainer.state.fn == "fit":
-            restore_random_state(self.trainer, checkpoint)
+    def finish_training(self) -> bool:
+        """Gives the model its final values, once training has ended. True if they may not be the last validated."""
+        return self.running_fit.settle()
+
+    def on_train_end(self) -> None:
+        self.running_fit.end_training()
+        for result in self.state.findings:
+            publish(result, self.trainer, self)
+
+    def on_fit_end(self) -> None:
+        self.running_fit.end()
+        for warning in self.state.containment.warnings() if self.state.containment else ():
+            rank_zero_warn(warning)
+        for result in self.running_fit.summary():
+            show(result)
+        self._fit_has_ended = True
+
+    def teardown(self, stage: str) -> None:
+        if self._fit_has_ended:
+            self._state = self.running_fit.state  # This one assignment commits the fit.
+        self.abandon_fit()
+
+    def abandon_fit(self) -> None:
+        """Drops the running fit, if there is one, with its draft and its changes to the Trainer."""
+        fit, self._fit = self._fit, None
+        self._fit_has_ended, self._evaluation = False, None
+        if fit is not None:
+            fit.close()
+            self.training = False
+            self._register_learned()
+
+    # Validation and testing.
+
+    def on_validation_start(self) -> None:
+        if not self.state.built:
+            reader = BatchReader(self.trainer, self.io, self.original)
+            with isolate_rng():
+                self.build(reader.first_input(running_loaders(self.trainer)[0].values()))
+
+    def on_validation_epoch_start(self) -> None:
+        if self._fit is None:
+            self._evaluation = self.new_evaluation(BatchReader(self.trainer, self.io, self.original))
+        else:
+            self._evaluation = self._fit.start_evaluation()
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor] | None:
+        assert self._evaluation is not None
+        return None if batch is None else self._evaluation.step(batch, dataloader_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        assert evaluation is not None
+        self._log_agreed(evaluation.figures())
+        if self._fit is not None and not self.trainer.sanity_checking:
+            self._fit.end_evaluation(evaluation)
+
+    on_test_start, on_test_epoch_start = on_validation_start, on_validation_epoch_start
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    def _log_agreed(self, figures: dict[str, float], prog_bar: bool = False) -> None:
+        """For figures that every rank has already. This pair of flags neither syncs nor warns."""
+        self.log_dict(figures, prog_bar=prog_bar, sync_dist=True, rank_zero_only=True)
+
+    # Saving, loading and exporting.
+
+    def _note_behaviour(self, state: ModelState) -> None:
+        if state.behaviour is None and state.example is not None:
+            base, taps = self.goal.given_base(state)
+            state.behaviour = describe_behaviour(base, state.fresh_example(), taps)
+
+    def get_extra_state(self) -> Tensor:
+        description = {
+            "format": storage.FORMAT,
+            "written_by": version("lightning-extend"),
+            "module": self.saved_as,
+            "base": self._base.fingerprint,
+            "behaviour": self.state.behaviour,
+            "lr": self.lr,
+        }
+        return storage.encode(description | describe_io(self._base.given_io) | self.goal.describe(self.state))
+
+    def set_extra_state(self, encoded: Tensor) -> None:
+        description = Saved.in_state_dict({EXTRA_STATE_KEY: encoded}).description
+        if description["module"] != self.saved_as:
+            raise ExtendError(f"This was saved by {description['module']}, not {self.saved_as}. Open it with lx.load.")
+        check_weights(description, self._base.fingerprint)
+        behaviour = description.get("behaviour")
+        with torch.inference_mode(False), torch.random.fork_rng([]):
+            if behaviour is not None and behaviour != self.state.behaviour:
+                check_behaviour(self.goal.given_base(self.state)[0], behaviour)
+            state = self.goal.rebuild(self.state, description)
+            state.behaviour = behaviour or state.behaviour
+            self.hold(state)
+
+    def _saved(self, state_dict: dict[str, Tensor]) -> Saved:
+        saved = Saved.in_state_dict(state_dict)
+        if self._fit is not None:
+            self._fit.amend_saved(*saved)
+        return saved
+
+    def check_ready(self) -> None:
+        """Refuses to ship a model that is not fitted, or whose frozen weights have changed."""
+        self.goal.check_ready(self.state)
+        if self.goal.freezes:
+            self._base.check_unchanged(self.state)
 
     def save(self, path: str | Path) -> None:
         """Writes what was trained, as safetensors and JSON, into a folder. An interrupted save keeps the last one."""
+        self.check_ready()
+        self._note_behaviour(self.state)
         if self.global_rank == 0:
-            tensors = self.state_dict()
-            storage.write(Path(path), storage.decode(tensors.pop(STATE)), tensors)
+            storage.write(Path(path), *self._saved(self.state_dict()))
+
+    def export(self, native: bool = False, example: Any = None) -> nn.Module:
+        """An independent ``nn.Module`` in eval mode, with the same scores: to serve, or as the next base.
+
+        With ``native``, added classes are merged into the base's own class. One wider matrix product rounds
+        differently, so the change is measured on ``example``, printed, and kept in the model's ``rounding``.
+        Contained classes get linear rows of their own, and ``recall`` has what that cost, before and after.
+        """
+        self.check_ready()
+        model, notes = self.goal.export(self.state, native, example)
+        if self.global_rank == 0:
+            for note in notes:
+                print(note)
+        return model
+
+    @classmethod
+    def open(cls, path: Path, saved: Saved, base: nn.Module, io: ModelIO | None, block: nn.Module | None) -> Self:
+        """The module that was ``saved`` at ``path``, on that base."""
+        with storage.reading(path):
+            io = saved.io(io)
+            check_weights(saved.description, fingerprint(network_in(base, io)))
+            module = cls.blank(base, saved.description, io, block)
+            module.lr = saved.description.get("lr")
+            module.load_state_dict(saved.state_dict())
+        if "uncalibrated_budget" in saved.description:
+            warnings.warn(
+                f"{path} was saved between two validations, so max_cannibalisation="
+                f"{saved.description['uncalibrated_budget']} does not hold for it, and this module has no budget. "
+                "Load a checkpoint from the end of an epoch, or what save() wrote after the fit.",
+                stacklevel=3,
+            )
+        return module
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, base: nn.Module, io: ModelIO | None = None, **options: Any
     ) -> "ExtendModule":
         """As ``lx.load``. A checkpoint holds no base, so it must be given."""
-        from .loading import load
-
-        module = load(checkpoint_path, base, io)
+        # A subclass of the user's may have another constructor.
+        public: Any = next(kind for kind in cls.__mro__ if "saved_as" in vars(kind))
+        path = Path(checkpoint_path)
+        module = public.open(path, Saved.read(path), base, io, options.get("block"))
         return module.to(options["map_location"]) if options.get("map_location") else module
 
 
-def _held(batch: Any) -> Any:
-    """A tokenizer's batch moves its tensors in place."""
-    if type(batch) in (list, tuple):
-        return type(batch)(map(_held, batch))
-    return copy.copy(batch) if isinstance(batch, UserDict) else batch
-
-
-def _identity(batch: Any) -> list[tuple[int, int]]:
-    """Of its tensors, since DDP puts them into new containers."""
-    return [(id(x), 0 if x.is_inference() else x._version) for x in tensors_in(batch).values()]
-
-
-def plain_model(base: nn.Module, io: ModelIO) -> nn.Module:
+def network_in(base: nn.Module, io: ModelIO) -> nn.Module:
+    """The plain network of whatever was given as a base."""
     if isinstance(base, torch.jit.ScriptModule):
         raise ExtendError("The layers of a TorchScript model cannot be read. Give the nn.Module that it was made from.")
-    return base.model if isinstance(base, ExtendModule) else io.get_model(unwrapped(base))
+    if isinstance(base, ExtendModule):
+        base.check_ready()
+        return base.model
+    return unwrapped(io.get_model(unwrapped(base)))
 
 
-def check_base(description: dict[str, Any], found: str) -> None:
-    if description["base"] != found:
-        earlier = [step["name"] for step in description.get("lineage", [])]
-        raise ExtendError(
-            "This was trained on another base: the weights differ. Give the very model that it was trained on, in the "
-            "same dtype" + (f", with its earlier additions loaded: {listing(earlier)}." if earlier else ".")
-        )
+def take_base(base: nn.Module, io: ModelIO | None) -> GivenBase:
+    io = io or ModelIO()
+    return GivenBase(network_in(base, io), io)

@@ -1,23 +1,22 @@
 """Incremental development: insert a layer, train, test on fresh data, and keep the step or stop."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from ..analysis.growth import Growth, Step
+from ..analysis.growth import Growth
 from ..errors import ExtendError
-from ..graph.modes import evaluating
+from ..fitting.layers.goal import Development
 from ..graph.surgery import Insertion
 from ..reporting.terminal import show
-from ..runtime.loaders import Pass, precision
-from ..runtime.publishing import publish
+from ..runtime.internals import callbacks_of, logged_step, set_logged_step, spawns_processes
 from .add_layer import AddLayer
 
 MAX_EPOCHS = 30
@@ -49,9 +48,9 @@ def grow(
     Returns:
         ``module``, which now holds every layer that was kept, and the record of the steps as ``results[0]``.
     """
-    if not isinstance(module, AddLayer) or not module.after:
+    if not isinstance(module, AddLayer) or not module.goal.after:
         raise ExtendError("grow takes the recipe of a step first: grow(AddLayer(base, after=...), train, val).")
-    if module.trained:
+    if module.state.trained:
         raise ExtendError(
             "This AddLayer is trained already. To grow it further, make its export the base of a new one."
         )
@@ -63,47 +62,40 @@ def grow(
 
     insertions: list[Insertion] = []
     logged = 0
-    network, record = module.original, Growth([], "development", module.task == "regression")
-    shared = ("block", "trainable", "task", "distill", "links", "force", "cache", "io", "optimizer", "lr_scheduler")
-    for place, share in zip(islice(cycle(module.after), steps), shares, strict=True):
-        step = _Step(network, place, **{name: getattr(module, name) for name in shared})
-        step.share, step.record = share, record
-        fitter = trainer() if trainer else Trainer(max_epochs=MAX_EPOCHS, enable_checkpointing=False)
-        if fitter.state.fn is not None or isinstance(fitter.strategy.launcher, _MultiProcessingLauncher):
-            raise ExtendError("trainer= must make a new Trainer on each call, and one that does not spawn or fork.")
-        fitter.callbacks.insert(0, EarlyStopping("val/loss", patience=patience))  # type: ignore[attr-defined]
-        loop = fitter.fit_loop.epoch_loop
-        loop._batches_that_stepped = logged  # the steps may share a logger, whose axis must not start again
+    network, record = module.original, Growth([], "development", not module.goal.task.decides)
+    for place, share in zip(islice(cycle(module.goal.after), steps), shares, strict=True):
+        step = AddLayer(network, place, lr=module.lr, io=module.io)
+        step.goal = replace(module.goal, after=[place], development=Development(share, record))
+        fitter = _step_trainer(trainer, patience)
+        set_logged_step(fitter, logged)  # The steps may share a logger, whose axis must not start again.
         fitter.fit(step, train, val)
-        logged = loop._batches_that_stepped + 1
+        logged = logged_step(fitter) + 1
         if not record.steps[-1].kept:
             break
-        network, insertions = step.export(), insertions + step.insertions
+        network, insertions = step.export(), insertions + step.state.insertions
 
-    module.assume(network, insertions)
-    module.results = [record]
+    _take_over(module, network, insertions, step.state.example)
+    module.state.growth = record
     show(record)
     return module
 
 
-class _Step(AddLayer):
-    """Has its development data judge it while the Trainer still holds the device."""
+def _step_trainer(make: Callable[[], Trainer] | None, patience: int) -> Trainer:
+    trainer = make() if make else Trainer(max_epochs=MAX_EPOCHS, enable_checkpointing=False)
+    if trainer.state.fn is not None or spawns_processes(trainer):
+        raise ExtendError("trainer= must make a new Trainer on each call, and one that does not spawn or fork.")
+    callbacks_of(trainer).insert(0, EarlyStopping("val/loss", patience=patience))
+    return trainer
 
-    share: Iterable[Any]
-    record: Growth
 
-    def _kind(self) -> str:
-        return AddLayer.__name__
-
-    def report(self, step: Step) -> None:
-        sums = torch.zeros(5, dtype=torch.float64)
-        with evaluating(self), precision(self.trainer):
-            for batch in Pass(self.share, self.trainer):
-                sums += self._measure(batch)[1]
-        found = self._contest(sums)
-        self.record.steps.append(replace(step, contest=found, kept=self.force or (step.kept and found.won)))
-        self.results = [self.record]
-        publish(self.record, self.trainer, self)
+def _take_over(module: AddLayer, network: nn.Module, insertions: list[Insertion], example: Any) -> None:
+    """Gives the module the layers and weights of a network that grew from its base."""
+    description = module.goal.describe(module.state) | {"layers": list(map(asdict, insertions))}
+    state = module.goal.rebuild(module.state, description)
+    state.model.load_state_dict(network.state_dict())
+    state.fitted, state.example = True, example.map(lambda x: x.to(module.device))
+    module.goal = replace(module.goal, after=[insertion.place for insertion in insertions])
+    module.hold(state)
 
 
 def _held_out(train: Any, val: Any, development: Any, steps: int) -> tuple[Any, Sequence[Any]]:

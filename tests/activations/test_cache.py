@@ -99,7 +99,7 @@ def test_augmentation_switches_the_cache_off_and_is_caught_under_dataset():
 
     class Watch(L.Callback):
         def on_train_epoch_end(self, trainer, module):
-            kept.append(len(module.feed.rows.entries))
+            kept.append(len(module.running_fit.forward.rows.entries))
 
     cached = fit(base, train, trainer={"callbacks": [Watch()]})
     assert kept[0] >= 640 and kept[1:] == [0, 0, 0]

@@ -35,5 +35,6 @@ def case_grow(folder):
 
 
 def case_sync_batchnorm_cannot_drop_the_layer(folder):
+    module = lx.AddLayer(tiny.mlp(width=2), "1", trainable="all", force=True)
     with pytest.raises(lx.ExtendError, match="replaces '1'"):
-        trainer(sync_batchnorm=True).fit(lx.AddLayer(tiny.mlp(), "1", trainable="all", force=True), TRAIN)
+        trainer(sync_batchnorm=True).fit(module, TRAIN)

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 
 import lightning_extend as lx
+from lightning_extend.graph.digest import example_keys
 from tests import tiny
 from tests.ddp import gather
 
@@ -31,7 +32,7 @@ def case_solved_classes_equal_one_process(folder):
     two().fit(module, tiny.loader(x, y), tiny.loader(*noisy(201, 1)))
     assert alike(tiny.run(module, x)) and alike(module.addition.calibration.replay)
     hidden, old = tiny.run(model[:-1], x), tiny.run(model, x)
-    keys = torch.tensor([key % 2**62 for key, _ in module.feed.rows.keys(module.io.get_inputs(x, model))])
+    keys = example_keys(module.io.get_inputs(x, model))
     alone = lx.fit_softmax(hidden, y, fixed_logits=old, weight=1 / y.bincount(), folds=keys)
     assert torch.allclose(tiny.run(module, x)[:, 3:] + module.budget.shift, alone(hidden), atol=1e-2)
 

@@ -1,6 +1,5 @@
 """Contained classes in saves, checkpoints and exports."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -24,27 +23,20 @@ def alone(old=9, each=None, **options):
     return add(digits.base(old), map(str, new), only(TRAIN, new, each), may_take=range(old), **options)
 
 
-def saved_format(folder):
-    (description,) = Path(folder).glob("*.json")
-    return json.loads(description.read_text())["format"]
-
-
-def test_data_that_cover_the_old_classes_give_plain_rows_in_format_1():
+def test_data_that_cover_the_old_classes_give_plain_rows():
     base = digits.base()
     module = add(base, "9", TRAIN)
     scores = tiny.run(module, X)
     assert torch.allclose(scores[:, 9:], F.linear(tiny.run(base[:-1], X), *module.extension.rows()), atol=1e-4)
     assert torch.allclose(tiny.run(module.export(native=True), X), scores, atol=1e-4)
     module.save("saved")
-    assert saved_format("saved") == 1
     assert torch.equal(tiny.run(lx.load("saved", base), X), scores)
 
 
 @pytest.mark.parametrize("options", [{}, {"solver": "gradient", "epochs": 3}, {"extension": lx.Prototypes()}])
-def test_a_contained_model_saves_in_format_2_and_loads_with_equal_scores(options):
+def test_a_contained_model_saves_and_loads_with_equal_scores(options):
     module = alone(8, **options)
     module.save("saved")
-    assert saved_format("saved") == 2
     assert torch.equal(tiny.run(lx.load("saved", digits.base(8)), X), tiny.run(module, X))
 
 

@@ -21,10 +21,12 @@ def stacked(family, extensions):
     base, x = make().eval(), data(6, 3)[0]
     module = lx.AddClasses(base, ["d"], example=x)
     module.addition.calibration.reset()
+    module.state.fitted = True
     for index, extension in enumerate(extensions):
         module = lx.AddOutput(module, 2, name=f"new{index}", extension=extension, example=x)
         for parameter in module.extension.learned().parameters():
             torch.nn.init.normal_(parameter, std=0.2)
+        module.state.fitted = True
     return base, module.export()
 
 

@@ -77,7 +77,7 @@ def test_the_previous_function_is_kept_unless_beaten(trainable, harm):
     x, y = tiny.blobs(90, 3)
     base = tiny.trained(tiny.mlp(), x, y)
     optimizer = partial(torch.optim.SGD, lr=1e30 if harm == "divergence" else 0.1)
-    module = lx.AddLayer(base, "2", trainable=trainable, optimizer=optimizer)
+    module = lx.AddLayer(base, "2", x, trainable=trainable, optimizer=optimizer)
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -84,7 +84,7 @@ JSON = Path("saved/extension.json")
         ("saved", lambda: weights().unlink(), "missing"),
         ("saved", lambda: edit(JSON, lambda b: b[:50]), "damaged"),
         ("saved", lambda: edit(JSON, lambda b: b.replace(b"6:input", b"4")), "damaged"),
-        ("saved", lambda: edit(JSON, lambda b: b.replace(b'"format": 1', b'"format": 99')), "Upgrade"),
+        ("saved", lambda: edit(JSON, lambda b: b.replace(b'"format": 3', b'"format": 99')), "Upgrade"),
         ("saved", lambda: shutil.rmtree("saved"), "no extension.json"),
         ("saved.ckpt", lambda: edit(Path("saved.ckpt"), lambda b: b[:300]), "damaged"),
         ("saved.ckpt", drop_a_key, "damaged"),
@@ -164,17 +164,21 @@ def test_a_run_that_crashes_twice_ends_as_an_unbroken_one(base, options):
     assert torch.equal(tiny.run(fit(ckpt_path="newest.ckpt"), x), tiny.run(unbroken, x))
 
 
-def test_resuming_a_solved_fit_repeats_nothing(base, module):
-    seen = []
-    base[0].register_forward_hook(lambda layer, args, output: seen.append(len(output)))
-    resumed, x = lx.AddClasses(base, module.new_classes), torch.randn(9, 8)
-    tiny.trainer(max_epochs=5).fit(resumed, tiny.loader(*tiny.blobs(800, 4, seed=5)), ckpt_path="saved.ckpt")
-    assert sum(seen) < 32 and torch.equal(resumed(x), module(x))
+@pytest.mark.parametrize("epochs", [1, 5])
+def test_a_resumed_solved_fit_is_fitted_to_the_data_that_it_is_given(base, module, epochs):
+    x, y = tiny.blobs(800, 5, seed=5)
+    train, val = tiny.loader(x, y.clamp(max=3)), tiny.loader(x[y == 4], y[y == 4] - 1)
+    resumed, fresh, trainer = *(lx.AddClasses(base, module.new_classes) for _ in "ab"), tiny.trainer(max_epochs=epochs)
+    trainer.fit(resumed, train, val, ckpt_path="saved.ckpt")
+    tiny.trainer().fit(fresh, train)
+    assert torch.equal(resumed(x), fresh(x)) and not torch.allclose(resumed(x), module(x))
+    assert trainer.callback_metrics["val/accuracy"] == (fresh(x[y == 4]).argmax(1) == 3).float().mean()
 
 
 def test_an_io_with_functions_must_be_given_again(base):
     io = lx.ModelIO(inputs=lambda batch: batch[0])
-    module = lx.AddClasses(base, ["d"], io=io, example=torch.randn(2, 8))
+    module = lx.AddClasses(base, ["d"], io=io)
+    tiny.trainer().fit(module, tiny.loader(*tiny.blobs(80, 4)))
     module.save("saved")
     with pytest.raises(lx.ExtendError, match="io="):
         lx.load("saved", base)

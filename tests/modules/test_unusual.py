@@ -106,7 +106,7 @@ def test_a_lightning_base_knows_its_device():
         def forward(self, x):
             return self.net(x)
 
-    module = lx.AddClasses(Own(), ["d"], example=torch.randn(2, 8))
+    module = fitted(Own(), tiny.loader(*tiny.blobs(80, 4)))
     assert module.export().to("meta").base.device.type == module.to("meta").network.device.type == "meta"
 
 

@@ -10,8 +10,6 @@ from lightning_extend.tasks import TASKS
 
 PACKAGE = Path(lx.__file__).parent
 NAMES = set(TASKS) | {name.upper() for name in TASKS} | {type(task).__name__ for task in TASKS.values()}
-# These still go by name.
-PENDING = ("modules/", "fitting/", "model/losses.py")
 
 
 def is_a_task(node):
@@ -65,6 +63,6 @@ def test_only_the_tasks_know_their_names():
     found = []
     for path in sorted(PACKAGE.rglob("*.py")):
         name = path.relative_to(PACKAGE).as_posix()
-        if not name.startswith(("tasks/", *PENDING)):
+        if not name.startswith("tasks/"):
             found += [f"{name}:{line}" for line in branches(path.read_text())]
     assert not found

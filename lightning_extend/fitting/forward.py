@@ -1,0 +1,96 @@
+"""The model's forward pass during one run, with its frozen half done at most once for each example."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..activations.cache import BatchCache, RowCache
+from ..activations.rowwise import Rowwise
+from ..activations.store import Store
+from ..batches import Inputs
+from ..extensions.adapted import Adapted
+from ..model.addition import Addition
+from ..model.distillation import distillation
+from ..model.halves import Frozen, Halves, Served
+from .addition_goal import AdditionGoal
+from .data import Batch
+from .state import ModelState
+
+RECORDED = ":recorded"  # No argument can have this name.
+
+
+class Scores(NamedTuple):
+    """What a training step's loss reads. The new scores are not contained, and not joined to the old ones."""
+
+    new: Tensor
+    old: Tensor | None
+    teacher: Tensor | None  # The old scores before training.
+
+
+class CachedForward:
+    """Until ``speed_up`` is called, it caches nothing and runs each batch as it is."""
+
+    def __init__(self, goal: AdditionGoal, state: ModelState) -> None:
+        self.goal, self.state, self.addition = goal, state, state.addition
+        self.training = Halves(state.original, state.model, goal.needs_old or goal.distills, for_training=True)
+        self.validation = Halves(state.original, state.model, state.scored and goal.freezes, for_training=False)
+        self.store = Store(goal.memory)
+        self.rows = RowCache(self.training.first, self.store, on=False)
+        self.batches = BatchCache(self.validation.first, self.store, on=False)
+        self.adapted = Rowwise(_AdaptedPath(self.addition), learns=True)
+
+    def speed_up(self, batch: Batch, keep_rows: bool) -> None:
+        """Switches on each cache and quicker shape that gives the same results on ``batch``."""
+        goal, state = self.goal, self.state
+        if not goal.cache:
+            return
+        self.batches.on = goal.freezes
+        if not goal.freezes and not self.training.needs_old:
+            return
+        checked = Halves(state.original, state.model, state.scored, for_training=True)
+        masks_padding = self.addition.extension.masks_padding or not goal.freezes
+        self.rows.verify(state.original, batch.inputs, checked.first, masks_padding)
+        self.rows.on = self.rows.on and keep_rows
+        # On a GPU, reading the rows' lengths in each step would wait for it.
+        may_regroup = self.rows.rowwise.apart and batch.inputs.tensors[0].is_cpu
+        if isinstance(self.addition.extension, Adapted) and goal.freezes and may_regroup:
+            features = self.training.unpack(self.training.first(state.fresh_example())).features
+            self.adapted.verify(state.model, _with_recorded(state.fresh_example(), features), self.adapted.work, True)
+
+    def frozen(self, batch: Batch) -> Frozen:
+        """The frozen half of a training batch."""
+        has_work = self.goal.freezes or self.training.needs_old
+        return self.training.unpack(self.rows(batch.inputs, batch.host) if has_work else [])
+
+    def scores(self, inputs: Inputs, frozen: Frozen) -> Scores:
+        """The half that learns."""
+        prepared, old = self.training.current(inputs, frozen, self.state.scored)
+        packed = _with_recorded(inputs, prepared.features)
+        return Scores(self.addition.score(self.adapted(packed, packed), inputs.mask), old, frozen.old)
+
+    def served(self, batch: Batch) -> Served:
+        """What the model gives for a held-out batch, bit for bit."""
+        frozen = self.validation.unpack(self.batches(batch.inputs, batch.host))
+        return self.validation.second(batch.inputs, frozen, self.state.scored)
+
+    def distillation(self, scores: Scores, inputs: Inputs) -> Tensor | float:
+        goal, classifier = self.goal, self.state.original.classifier
+        if not goal.distills or scores.old is None or scores.teacher is None:
+            return 0.0
+        old_are_labels = goal.needs_old and not goal.task.competes
+        softmax = classifier is not None and classifier.classes > 1 and not old_are_labels
+        return goal.distill * distillation(scores.old, scores.teacher, softmax, inputs.mask)
+
+
+def _with_recorded(inputs: Inputs, features: list[Tensor]) -> Inputs:
+    """An adapted path starts from recorded activations, which must be cut into pieces along with the inputs."""
+    return Inputs(inputs.args, inputs.kwargs | {RECORDED: features})
+
+
+class _AdaptedPath:
+    def __init__(self, addition: Addition) -> None:
+        self.addition = addition
+
+    def __call__(self, packed: Inputs) -> list[Tensor]:
+        kwargs = dict(packed.kwargs)
+        return self.addition.read(kwargs.pop(RECORDED), Inputs(packed.args, kwargs))
