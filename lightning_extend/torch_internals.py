@@ -59,11 +59,6 @@ def set_children(module: nn.Module, children: dict[str, Any]) -> None:
     module._modules = children
 
 
-def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The live tables of the hooks that run before and after the module's forward."""
-    return module._forward_pre_hooks, module._forward_hooks
-
-
 def defines_forward(module: nn.Module) -> bool:
     """Whether the module's class has a forward other than that of ``nn.Module``, which only raises."""
     return type(module).forward is not nn.Module.forward

@@ -76,13 +76,6 @@ def test_a_shallow_copy_gets_children_of_its_own():
     assert (len(model), len(other)) == (1, 0)
 
 
-def test_forward_hooks():
-    layer = nn.ReLU()
-    layer.register_forward_pre_hook(min)
-    layer.register_forward_hook(max)
-    assert [list(table.values()) for table in internals.forward_hooks(layer)] == [[min], [max]]
-
-
 def test_defines_forward():
     assert internals.defines_forward(nn.ReLU()) and not internals.defines_forward(nn.ModuleList())
 
