@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..graph.classifier import class_axis
 from ..reporting.result import Result, Status, Table
-from ..tasks import Task, task_named
+from ..tasks import Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,13 +34,8 @@ class Contest(NamedTuple):
         return self.grown < self.previous
 
 
-def mistakes(scores: Tensor, target: Tensor, task: str) -> Tensor:
-    return task_named(task).mistakes(scores, target)
-
-
-def tally(previous: Tensor, grown: Tensor, target: Tensor, task: Task | str) -> Tensor:
+def tally(previous: Tensor, grown: Tensor, target: Tensor, task: Task) -> Tensor:
     """A batch's sums, which add up over batches and ranks to the argument of ``contest``."""
-    task = task_named(task) if isinstance(task, str) else task
     task.check(target, grown.shape[class_axis(grown)])
     labels = int(task.present(target).sum())
     sums: list[float] = []
