@@ -70,6 +70,10 @@ class SeparateModel(OldModel):
         if self._model is None:
             with torch.inference_mode(False):
                 self._model = self._placed(self._module)
+        dtype = _dtype_of(self._model)
+        if self._reference is None and dtype not in (None, _dtype_of(route.module)):
+            # The module was cast after its fit, and its inputs with it. Its base still takes the earlier dtype.
+            batch = route.inputs(batch).map(lambda x: x.to(dtype) if x.is_floating_point() else x)
         if _signature(route) not in self._routes:
             self._routes[_signature(route)] = route_of_old_model(self._model, route, batch, transferred=True)
         return self._routes[_signature(route)].read(batch)
@@ -186,6 +190,10 @@ def _attributes_copied(part: nn.Module, tied: dict[int, object]) -> dict[str, An
     attributes = {key: copy.copy(x) if isinstance(x, dict | list | set) else x for key, x in vars(part).items()}
     buffers = {key: x if x is None else x.detach().clone() for key, x in own_buffers(part).items()}
     return with_tables(attributes, parameters=copy.deepcopy(own_parameters(part), tied), buffers=buffers)
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype | None:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
 
 
 def _is_equal(x: Tensor, y: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import lightning_extend as lx
+from lightning_extend.analysis.probe import probe_base
 from tests import steps, tiny
 from tests.steps import TRAIN, VAL, Language, Normalising, Stepping, next_token_accuracy, sentences
 from tests.users import Plain, counted
@@ -67,6 +68,13 @@ def test_a_module_that_was_a_base_is_compared_as_it_is_served():
     tiny.trainer(limit_val_batches=0).fit(module, tiny.loader(*TRAIN))
     for new in (module, module.export()):
         lx.compare(base, new, tiny.loader(*VAL)).check(max_drift=0)
+
+
+def test_a_base_is_probed_through_its_forward():
+    module, network = twins(Normalising)
+    expected = lx.probe_depths(network, tiny.loader(*TRAIN)).scores
+    found = probe_base(module, tiny.loader(*TRAIN), None, lx.ModelIO()).scores
+    assert [found[f"net.{name}"] for name in expected] == list(expected.values())
 
 
 def test_a_training_step_that_augments_is_not_followed(caplog):

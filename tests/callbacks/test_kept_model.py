@@ -87,3 +87,19 @@ def test_a_refit_cannot_undo_a_budget(base):
     tiny.trainer().fit(module, tiny.loader(*tiny.blobs(80, 4)), VAL)
     with pytest.raises(lx.ExtendError, match="budget"):
         lx.refit_classifier(module.export(), VAL, VAL)
+
+
+@pytest.mark.parametrize("change", ["edited", "cast"])
+def test_a_change_to_the_frozen_weights_after_the_fit_is_seen(base, change):
+    module, drift = lx.AddClasses(base, ["d"]), lx.LogitDrift()
+    trainer = tiny.trainer(callbacks=[drift])
+    trainer.fit(module, tiny.loader(*tiny.blobs(80, 4)), VAL)
+    assert drift.result.max == 0
+    x = X.bfloat16() if change == "cast" else X
+    if change == "edited":
+        module.network[0].bias.data += 0.5
+    else:
+        module.bfloat16()
+    trainer.validate(module, tiny.loader(x, Y, 200), verbose=False)
+    moved = (tiny.run(module, x)[:, :3].float() - tiny.run(base, x.float())).abs().max().item()
+    assert 0 < drift.result.max == pytest.approx(moved, rel=1e-3)
