@@ -49,7 +49,7 @@ class Job:
             raise ExtendError(
                 f"Nothing is saved at {str(path)!r}. Run fit with this config first, or give --ckpt_path."
             )
-        return load(path, module.original, io=module.io, block=getattr(module, "block", None))
+        return load(path, module.given_base.copy, io=module.io, block=getattr(module, "block", None))
 
     def loader(self, split: str, module: nn.Module) -> Any:
         """A split's loader, with the preprocessing and class ids of that module."""

@@ -45,8 +45,9 @@ def extendable(base: nn.Module, io: ModelIO) -> tuple[ExtendedModel, ModelIO]:
         return ExtendedModel(base, io, class_names_of(base)).eval(), io
     scores = base.io.scores if io.scores is None else io.scores
     classifier = base.io.classifier if io.classifier is None else io.classifier
-    base.io = ModelIO(scores=scores, classifier=classifier)
-    return base, replace(io, scores=scores, classifier=classifier)
+    original = copy.copy(base)  # It may get other class names, and the base is known by its own.
+    original.io = ModelIO(scores=scores, classifier=classifier)
+    return original, replace(io, scores=scores, classifier=classifier)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -130,11 +131,8 @@ class AdditionGoal(Goal):
         is_linear = type(extension) is Head and not extension.hidden
         return is_linear and self.freezes and not asked_for_steps and not self.distills
 
-    def given_base(self, state: ModelState) -> tuple[nn.Module, list[str]]:
-        taps = state.addition.layout.taps if state.built else []
-        if not state.original.additions:
-            return state.original.base, taps
-        return state.original, [f"base.{tap}" if layer_of(tap) else f"base{tap}" for tap in taps]
+    def taps(self, state: ModelState) -> list[str]:
+        return state.addition.layout.taps
 
     def network(self, state: ModelState) -> nn.Module:
         return state.model.base

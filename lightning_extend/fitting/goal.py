@@ -58,6 +58,6 @@ class Goal(ABC):
         """The part of the model whose layers have the names that the user knows."""
         return state.model
 
-    def given_base(self, state: ModelState) -> tuple[nn.Module, list[str]]:
-        """The base as the user gave it, and its layers that the new part reads."""
-        return state.original, []
+    def taps(self, state: ModelState) -> list[str]:
+        """The layers of the network that the new part reads."""
+        return []

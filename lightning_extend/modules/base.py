@@ -24,7 +24,7 @@ from ..fitting.goal import Goal
 from ..fitting.state import ModelState
 from ..graph.modes import follow_device, unwrapped
 from ..model import storage
-from ..model.behaviour import check_behaviour, describe_behaviour
+from ..model.behaviour import check_behaviour
 from ..model.identity import fingerprint
 from ..reporting.result import Result
 from ..reporting.terminal import show
@@ -61,7 +61,7 @@ class ExtendModule(LightningModule, ConversionHook):
         if lr is not None and not lr > 0:
             raise ExtendError(f"lr={lr!r} must be above zero.")
         self.goal, self.lr = goal, lr
-        self._base, self._state = base, state
+        self.given_base, self._state = base, state
         self._fit: Fit | None = None
         self._fit_has_ended = False
         self._evaluation: Evaluation | None = None
@@ -141,7 +141,7 @@ class ExtendModule(LightningModule, ConversionHook):
 
     def unchanged_base(self) -> nn.Module:
         """The model before this addition, with the weights that it was given."""
-        return self._base.unchanged(self.state) if self.goal.freezes else self.original
+        return self.given_base.unchanged(self.state) if self.goal.freezes else self.original
 
     def hold(self, state: ModelState) -> None:
         """Replaces the state. During a fit that is the draft, and the fit is planned anew for it."""
@@ -173,7 +173,7 @@ class ExtendModule(LightningModule, ConversionHook):
         """Gives the new part its size, from an input."""
         inputs = bind(self.original, example)
         with torch.inference_mode(False):
-            self._base.check_independent(inputs)
+            self.given_base.check_independent(inputs)
             self.hold(self.goal.build(self.state, inputs))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -228,7 +228,7 @@ class ExtendModule(LightningModule, ConversionHook):
         with torch.device("cpu"):
             trainer.precision_plugin.convert_module(self.to(trainer.strategy.root_device))
             data = TrainingData(BatchReader(trainer, self.io, self.original))
-            self._base.check_independent(data.first.inputs)
+            self.given_base.check_independent(data.first.inputs)
             draft = self.goal.draft(self._state, data)
             self._note_behaviour(draft)
             self._begin_fit(draft, data)
@@ -366,29 +366,28 @@ class ExtendModule(LightningModule, ConversionHook):
 
     def _note_behaviour(self, state: ModelState) -> None:
         if state.behaviour is None and state.example is not None:
-            base, taps = self.goal.given_base(state)
-            state.behaviour = describe_behaviour(base, state.fresh_example(), taps)
+            state.behaviour = self.given_base.describe_behaviour(state.fresh_example(), self.goal.taps(state))
 
     def get_extra_state(self) -> Tensor:
         description = {
             "format": storage.FORMAT,
             "written_by": version("lightning-extend"),
             "module": self.saved_as,
-            "base": self._base.fingerprint,
+            "base": self.given_base.fingerprint,
             "behaviour": self.state.behaviour,
             "lr": self.lr,
         }
-        return storage.encode(description | describe_io(self._base.given_io) | self.goal.describe(self.state))
+        return storage.encode(description | describe_io(self.given_base.given_io) | self.goal.describe(self.state))
 
     def set_extra_state(self, encoded: Tensor) -> None:
         description = Saved.in_state_dict({EXTRA_STATE_KEY: encoded}).description
         if description["module"] != self.saved_as:
             raise ExtendError(f"This was saved by {description['module']}, not {self.saved_as}. Open it with lx.load.")
-        check_weights(description, self._base.fingerprint)
+        check_weights(description, self.given_base.fingerprint)
         behaviour = description.get("behaviour")
         with torch.inference_mode(False), torch.random.fork_rng([]):
             if behaviour is not None and behaviour != self.state.behaviour:
-                check_behaviour(self.goal.given_base(self.state)[0], behaviour)
+                check_behaviour(self.given_base.copy, behaviour)
             state = self.goal.rebuild(self.state, description)
             state.behaviour = behaviour or state.behaviour
             self.hold(state)
@@ -403,7 +402,7 @@ class ExtendModule(LightningModule, ConversionHook):
         """Refuses to ship a model that is not fitted, or whose frozen weights have changed."""
         self.goal.check_ready(self.state)
         if self.goal.freezes:
-            self._base.check_unchanged(self.state)
+            self.given_base.check_unchanged(self.state)
 
     def save(self, path: str | Path) -> None:
         """Writes what was trained, as safetensors and JSON, into a folder. An interrupted save keeps the last one."""
@@ -439,7 +438,7 @@ class ExtendModule(LightningModule, ConversionHook):
             warnings.warn(
                 f"{path} was saved between two validations, so max_cannibalisation="
                 f"{saved.description['uncalibrated_budget']} does not hold for it, and this module has no budget. "
-                "Load a checkpoint from the end of an epoch, or what save() wrote after the fit.",
+                "Load a checkpoint that follows a validation, or what save() wrote after the fit.",
                 stacklevel=3,
             )
         return module

@@ -12,12 +12,17 @@ from ..fitting.data import blaming_inputs
 from ..fitting.state import ModelState
 from ..graph.copying import check_independent
 from ..graph.modes import device_of, private_copy
+from ..graph.taps import layer_of
+from ..model.behaviour import describe_behaviour
+from ..model.extended import ExtendedModel
 from ..model.identity import fingerprint, moved_tensors
 
 
 class GivenBase:
-    """
+    """Made once, by the module's constructor.
+
     Attributes:
+        copy: The private copy, with the class names that the base came with.
         given_io: As the user gave it. Its ``model`` field says where in their module the network is.
         io: The same for the network itself.
     """
@@ -43,6 +48,11 @@ class GivenBase:
             with blaming_inputs():
                 check_independent(self.copy, network, inputs.example().map(lambda x: x.to(device_of(self.copy))))
             self._is_independent = True
+
+    def describe_behaviour(self, example: Inputs, taps: list[str]) -> dict[str, Any] | None:
+        if isinstance(self.copy, ExtendedModel):  # The taps are layers of the network inside it.
+            taps = [f"base.{tap}" if layer_of(tap) else f"base{tap}" for tap in taps]
+        return describe_behaviour(self.copy, example, taps)
 
     def check_unchanged(self, state: ModelState) -> None:
         moved = moved_tensors(state.original, state.model, state.learned)

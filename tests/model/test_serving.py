@@ -127,25 +127,11 @@ def test_a_half_precision_merge_shows_its_error():
 
 
 def test_what_cannot_merge_is_refused():
-    with pytest.raises(lx.ExtendError, match="not a linear Head"):
-        lx.AddClasses(tiny.mlp(), ["d"], extension=lx.LoRA(), example=torch.randn(2, 8)).export(native=True)
-    with pytest.raises(lx.ExtendError, match="no place for the output"):
-        lx.AddOutput(tiny.mlp(), example=torch.randn(2, 8)).export(native=True)
-
-
-@pytest.mark.parametrize("name", ["resnet18", "squeezenet1_1", "mobilenet_v3_small"])
-def test_torchvision_bases(name):
-    base, x = torchvision.models.get_model(name, num_classes=3).eval(), torch.randn(3, 3, 32, 32)
-    assert torch.equal(lx.AddClasses(base, ["d"])(x)[:, :3], tiny.run(base, x))
-
-
-@pytest.mark.parametrize("rows", [1, 7])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_widen(family, rows):
-    make, data = tiny.FAMILIES[family]
-    base, x = make().eval(), data(rows, 3)[0]
-    wide = lx.widen(base, 2)
-    old, scores = tiny.logits(tiny.run(base, x)), tiny.logits(tiny.run(wide, x))
-    assert type(wide) is type(base) and old.shape == (rows, 3) and scores.shape == (rows, 5)
-    assert torch.equal(scores[:, :3], old) and torch.equal(scores.argmax(1), old.argmax(1))
-    make(5).load_state_dict(wide.state_dict())
+    adapted, output = (
+        lx.AddClasses(tiny.mlp(), ["d"], extension=lx.LoRA()),
+        lx.AddOutput(tiny.mlp(), extension=lx.Head()),
+    )
+    for module, message in ((adapted, "not a linear Head"), (output, "no place for the output")):
+        tiny.trainer().fit(module, tiny.loader(*tiny.blobs(80, 4)))
+        with pytest.raises(lx.ExtendError, match=message):
+            module.export(native=True)

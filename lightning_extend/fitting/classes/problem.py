@@ -15,7 +15,8 @@ from .names import class_ids
 
 
 class ClassProblem:
-    """
+    """The goal and the state of a run, with the counts and names that follow from them.
+
     Attributes:
         old: How many classes there are already.
         new: How many are added.
