@@ -17,8 +17,9 @@ from ..graph.pooling import pool
 from ..graph.survey import Survey, canonical
 from ..model.extended import ExtendedModel
 from ..model.names import class_names_of
-from ..reporting.result import Result, Table, class_labels, shorten
+from ..reporting.result import Result, Table
 from ..reporting.terminal import progress
+from ..reporting.text import class_labels, shorten
 from ..solvers.rows import Rows
 from ..solvers.softmax import fit_softmax
 from ..tasks import MULTICLASS

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtendError
-from ..reporting.result import Result, Status, Table, class_labels, shorten
+from ..reporting.result import Result, Status, Table
+from ..reporting.text import class_labels, shorten
 from .margins import NO_CLASS, Margins
 
 if TYPE_CHECKING:

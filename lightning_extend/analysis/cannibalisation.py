@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..errors import listing
 from ..metrics import Cannibalisation
-from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
+from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table
+from ..reporting.text import class_labels, shorten
 from .traffic import KEY, TrafficTaken
 
 if TYPE_CHECKING:

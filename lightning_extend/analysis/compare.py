@@ -12,7 +12,8 @@ from ..graph.digest import example_keys
 from ..graph.pooling import token_mask
 from ..metrics import Cannibalisation, LogitDrift
 from ..metrics.scores import classes_last, drift_target, without_padding
-from ..reporting.result import Result, Status, Table, plain
+from ..reporting.result import Result, Status, Table
+from ..reporting.table import plain
 from ..reporting.terminal import progress
 from ..tasks import ClassTask, class_task_named, is_missing
 from .cannibalisation import CannibalisationResult

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import listing
-from ..reporting.result import Result, Status, Table, shorten
+from ..reporting.result import Result, Status, Table
+from ..reporting.text import shorten
 from .traffic import KEY, TrafficTaken
 
 LITTLE = 0.25

@@ -16,7 +16,8 @@ from ..errors import ExtendError
 from ..graph.pooling import token_mask
 from ..graph.survey import Survey, canonical
 from ..graph.taps import tapped
-from ..reporting.result import Result, Table, shorten
+from ..reporting.result import Result, Table
+from ..reporting.text import shorten
 from .route import STEPS, Route, find_route
 
 if TYPE_CHECKING:

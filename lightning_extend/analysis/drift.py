@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import listing
 from ..metrics import LogitDrift
-from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table, class_labels, shorten
+from ..reporting.result import MAX_CLASS_SCALARS, Result, Status, Table
+from ..reporting.text import class_labels, shorten
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

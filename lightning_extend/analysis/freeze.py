@@ -18,7 +18,8 @@ from ..graph.modes import unwrapped
 from ..graph.state import hold, release
 from ..graph.taps import tapped
 from ..logs import Fallbacks
-from ..reporting.result import Result, Status, Table, shorten
+from ..reporting.result import Result, Status, Table
+from ..reporting.text import shorten
 from .route import Route, find_route
 
 if TYPE_CHECKING:

@@ -16,8 +16,9 @@ from ..errors import ExtendError
 from ..extensions.branch import Branch, finest
 from ..extensions.extension import Extension, Site
 from ..extensions.head import Head
-from ..reporting.result import Result, Status, Table, shorten
+from ..reporting.result import Result, Status, Table
 from ..reporting.terminal import progress
+from ..reporting.text import shorten
 from ..tasks import task_named, task_of_targets
 from .holdout import MIN_ROWS, Holdout
 from .route import Route, find_route

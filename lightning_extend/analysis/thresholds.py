@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..batches import ModelIO
 from ..errors import ExtendError, check_choice, nearest
 from ..metrics.scores import ScoreKind, labelled_rows, without_padding
-from ..reporting.result import Result, Status, Table, class_labels, shorten
+from ..reporting.result import Result, Status, Table
+from ..reporting.text import class_labels, shorten
 from ..tasks import MULTICLASS
 from .pair import Pair
 

@@ -32,7 +32,7 @@ class ExtensionArtifact(AnyCallback):
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         import wandb
 
-        if stage != "fit" or not trainer.is_global_zero:
+        if stage != "fit" or not trainer.is_global_zero or not pl_module.fitted:  # The Tuner's fit trains nothing.
             return
         for logger in _wandb_loggers(trainer):
             artifact = wandb.Artifact(self.name, type="model")

@@ -8,8 +8,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..batches import ModelIO
 from ..modules.base import ExtendModule
-from ..reporting.result import Result, printable
+from ..reporting.result import Result
 from ..reporting.terminal import show
+from ..reporting.text import printable
 from ..runtime.internals import callbacks_of
 from ..runtime.publishing import publish
 

@@ -66,7 +66,7 @@ class ICKRefit(ResultCallback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(layer=self.layer)
+        return type(self).__qualname__ + repr({"layer": self.layer})
 
     def state_dict(self) -> dict[str, Any]:
         result = self.result and (self.result.layers, [tuple(refit) for refit in self.result.history])

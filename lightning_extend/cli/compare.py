@@ -18,8 +18,8 @@ from ..errors import ExtendError
 from ..graph.digest import example_keys
 from ..model.names import class_names_of
 from ..modules.add_output import AddOutput
-from ..reporting.result import printable
 from ..reporting.terminal import show
+from ..reporting.text import printable
 from ..tasks import MULTICLASS, TASKS, ClassTask, class_task_named
 from .job import Job, best_device
 

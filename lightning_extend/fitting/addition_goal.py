@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from ..analysis.probe import probe_depths
+from ..analysis.probe import probe_base
 from ..batches import Inputs, ModelIO, bind
 from ..errors import ExtendError, check_choice
 from ..extensions.adapted import Adapted
@@ -224,7 +224,7 @@ class AdditionGoal(Goal):
         self.check_before_probe(data)
         # The probe bounds its own sample, and one batch under limit_train_batches would prove nothing.
         batches = Pass(data.loader, data.trainer, shard=False, shuffle=True)
-        probe = probe_depths(state.original.base, batches, self.task.name, io=self.io)
+        probe = probe_base(state.original.base, batches, self.task.name, self.io)
         # Rank 0's result stands for all, as augmentation may differ between ranks.
         return replace(state, probe=gather(probe, data.trainer)[0])
 

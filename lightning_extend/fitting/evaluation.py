@@ -22,9 +22,10 @@ class MeanLosses:
     def __init__(self) -> None:
         self._sums: dict[str, tuple[Tensor | float, int]] = {}
 
-    def add(self, name: str, loss: Tensor, examples: int) -> None:
+    def add(self, name: str, loss: Tensor, labels: int) -> None:
+        """``loss`` is a mean over that many labels."""
         total, count = self._sums.get(name, (0.0, 0))
-        self._sums[name] = total + loss.detach() * examples, count + examples
+        self._sums[name] = total + loss.detach() * labels, count + labels
 
     def pop(self, trainer: Trainer) -> dict[str, float]:
         """The means over all ranks, which then start again."""
@@ -91,7 +92,7 @@ class AdditionEvaluation(Evaluation):
         target = task.hide(target, torch.arange(len(target), device=target.device) >= rows)
         self.counts[prefix] = self.counts.get(prefix, 0) + task.count(scores, target)
         loss = task.loss(scores, target)
-        self.losses.add(f"{prefix}/loss", loss, rows)
+        self.losses.add(f"{prefix}/loss", loss, int(task.present(target).sum()))
         return goal.reported(served) | {"loss": loss}
 
     def figures(self) -> dict[str, float]:

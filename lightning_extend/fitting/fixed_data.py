@@ -13,8 +13,8 @@ from ..batches import Inputs
 from ..errors import ExtendError
 from ..graph.digest import digest
 from ..model.halves import Frozen
-from ..runtime.fit_loop import load_rows, training_on
-from ..runtime.loaders import edits_batches, reseed
+from ..runtime.fit_loop import has_transfer_hooks, load_rows, training_on
+from ..runtime.loaders import reseed
 from ..runtime.ranks import gather
 from .data import Batch, TrainingData
 from .forward import CachedForward
@@ -37,7 +37,7 @@ class FixedData:
             raise ExtendError(
                 "cache='dataset' needs a DataLoader with a batch_size on an indexed data set. Use 'auto'."
             )
-        if edits_batches(self.trainer.lightning_module, "on_before_batch_transfer"):
+        if has_transfer_hooks(self.trainer):
             raise ExtendError("cache='dataset' would skip your batch transfer hooks. Use cache='auto'.")
         self._known: dict[int, tuple[Any, Tensor]] = {}  # A row's key in the cache and its target, by its index.
         self._digests: list[tuple[list[int], str]] = []

@@ -1,6 +1,6 @@
 """Content hashes of tensors. Version counters cannot stand in: BatchNorm updates and ``.data`` edits bump none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -42,12 +42,3 @@ def example_keys(inputs: Inputs) -> Tensor:
         for state, row in zip(states, rows, strict=True):
             state.update(row.data)
     return torch.tensor([state.intdigest() >> 1 for state in states])  # Shifted, so that it fits a signed integer.
-
-
-def fingerprint(state: Mapping[str, object]) -> str:
-    """Identifies a model by its ``state_dict``. Stored files hold this value, so it must never change.
-
-    Names and order are left out, because libraries rename and reorder layers between their releases.
-    """
-    digests = sorted(digest([value]) for value in state.values() if isinstance(value, Tensor))
-    return xxhash.xxh3_128_hexdigest("".join(digests).encode())

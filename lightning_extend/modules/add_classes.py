@@ -35,7 +35,7 @@ from ..model.halves import Trainable
 from ..tasks import task_named
 from .base import ExtendModule, take_base
 
-ClassTask = Literal["multiclass", "multilabel"]
+ClassTaskName = Literal["multiclass", "multilabel"]
 
 
 class AddClasses(ExtendModule):
@@ -83,7 +83,7 @@ class AddClasses(ExtendModule):
         max_cannibalisation: float | None = None,
         may_take: Sequence[str | int] = (),
         replay: int = 0,
-        task: ClassTask = "multiclass",
+        task: ClassTaskName = "multiclass",
         extension: Extension | None = None,
         trainable: Trainable = "extension",
         distill: float = 0.0,
@@ -96,7 +96,7 @@ class AddClasses(ExtendModule):
         example: Any = None,
         io: ModelIO | None = None,
     ) -> None:
-        check_choice("task", task, ClassTask)
+        check_choice("task", task, ClassTaskName)
         given = take_base(base, io)
         original, io = extendable(given.copy, given.io)
         name_old_classes(original, class_names)

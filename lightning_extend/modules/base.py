@@ -209,10 +209,7 @@ class ExtendModule(LightningModule, ConversionHook):
         trainer = self.trainer
         refuse_sharding(trainer)
         if self.goal.freezes:
-            floats = (
-                x.dtype for x in self.original.state_dict().values() if isinstance(x, Tensor) and x.is_floating_point()
-            )
-            refuse_settings(trainer, registered=False, dtype=next(floats, torch.float32))
+            refuse_settings(trainer, registered=False, dtype=self.given_base.dtype)
         averages = any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks_of(trainer))
         if averages and trainer.state.fn == "fit":
             raise ExtendError(

@@ -4,6 +4,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..batches import Inputs, ModelIO
@@ -11,6 +12,7 @@ from ..errors import OutputMovedError, listing
 from ..fitting.data import blaming_inputs
 from ..fitting.state import ModelState
 from ..graph.copying import check_independent
+from ..graph.guard import named_tensors
 from ..graph.modes import device_of, private_copy
 from ..graph.taps import layer_of
 from ..model.behaviour import describe_behaviour
@@ -31,6 +33,8 @@ class GivenBase:
         self.given_io, self.io = io, replace(io, model=None)
         self.copy = private_copy(network)
         self.fingerprint = fingerprint(self.copy)
+        floats = (x.dtype for x in named_tensors(self.copy).values() if x.is_floating_point())
+        self.dtype = next(floats, torch.float32)
         self._callers: weakref.ref[nn.Module] | None = weakref.ref(network)
         self._is_independent = False
 

@@ -9,7 +9,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from .result import printable
+from .text import printable
 
 
 class Chart(Figure):

@@ -10,12 +10,13 @@ from typing import Any
 import jinja2
 
 from .figures import render
-from .result import Result, Status, printable
+from .table import Showable, Status
+from .text import printable
 
 NOTEBOOK_ROWS = 2000  # a cell's output is saved in the notebook
 
 
-def page(results: Sequence[Result], facts: Sequence[str], notes: Sequence[tuple[Status, str, str]] = ()) -> str:
+def page(results: Sequence[Showable], facts: Sequence[str], notes: Sequence[tuple[Status, str, str]] = ()) -> str:
     """A page that loads nothing from elsewhere. ``notes`` are verdicts without a section: (status, title, text)."""
     script = _source("page.js")
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -23,11 +24,11 @@ def page(results: Sequence[Result], facts: Sequence[str], notes: Sequence[tuple[
     return _template("page.html").render(sections=sections, facts=facts, notes=notes, script=script, allowed=allowed)
 
 
-def fragment(result: Result) -> str:
+def fragment(result: Showable) -> str:
     return _template("fragment.html").render(section=_section(result, NOTEBOOK_ROWS))
 
 
-def _section(result: Result, limit: int | None = None) -> dict[str, Any]:
+def _section(result: Showable, limit: int | None = None) -> dict[str, Any]:
     whole, figure = result.table(), result.plot()
     table = whole.first(limit)
     return {

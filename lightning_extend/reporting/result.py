@@ -1,55 +1,17 @@
 """What every finding has in common: a verdict, some scalars, a table and a figure."""
 
-import math
-import re
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
+
+from .table import Status, Table, plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Status = Literal["info", "ok", "warn", "fail"]
+__all__ = ["MAX_CLASS_SCALARS", "Result", "Status", "Table"]
 
 # Per-class scalars stop at this many classes. Tables hold them all.
 MAX_CLASS_SCALARS = 100
-
-# Control characters, lone surrogates and the marks that reverse the text after them.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-@dataclass(frozen=True)
-class Table:
-    """Rows of text, numbers and None. A column holds text or numbers, never both; None and NaN mean "not measured".
-
-    Args:
-        percent: The columns whose fractions are shown as percentages.
-        brief: How many rows the terminal shows. Put the rows that matter most first.
-        detail: The columns that the terminal leaves out.
-    """
-
-    columns: Sequence[str]
-    rows: Sequence[Sequence[Any]]
-    percent: Collection[str] = ()
-    brief: int = 24
-    detail: Collection[str] = ()
-
-    def first(self, rows: int | None) -> "Table":
-        return replace(self, rows=self.rows[:rows])
-
-    def values(self) -> list[list[Any]]:
-        return plain(self.rows)
-
-    def texts(self) -> list[list[str]]:
-        percent = [column in self.percent for column in self.columns]
-        return [[_text(*cell) for cell in zip(row, percent, strict=True)] for row in self.values()]
-
-    def numeric(self) -> list[bool]:
-        """For each column, whether it holds numbers."""
-        rows = self.values()
-        return [not any(isinstance(row[i], str | bool) for row in rows) for i in range(len(self.columns))]
 
 
 class Result(ABC):
@@ -102,45 +64,3 @@ class Result(ABC):
         from .page import fragment
 
         return fragment(self)
-
-
-def plain(value: Any) -> Any:
-    """Tensors, arrays and containers as JSON's types. NaN and infinities become None."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelled out, so that it cannot steer a terminal or break a line."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def shorten(text: str, width: int = 28) -> str:
-    """A name that fits beside an axis or in a sentence."""
-    text = printable(text)
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
-def class_labels(names: Sequence[str] | None, count: int) -> list[str]:
-    """``count`` distinct names. A class without one goes by its id; a name that repeats gets the id appended."""
-    labels = [str(name) for name in (names or ())][:count]
-    labels += [str(index) for index in range(len(labels), count)]
-    seen = Counter(labels)
-    return [f"{label} ({index})" if seen[label] > 1 else label for index, label in enumerate(labels)]
-
-
-def _text(value: Any, percent: bool) -> str:
-    if value is None:
-        return "–"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int | float) and percent:
-        return "<0.1%" if 0 < value < 0.0005 else f"{value:.1%}"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.3g}"
-    return printable(str(value))  # an integer may be an id, so it gets no separators

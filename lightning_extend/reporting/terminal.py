@@ -12,7 +12,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 from tqdm import tqdm
 
-from .result import Result, Table, printable
+from .table import Showable, Table
+from .text import printable
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ _STYLES = {"info": "", "ok": "green", "warn": "yellow", "fail": "bold red"}
 
 
 @rank_zero_only
-def show(result: Result) -> None:
+def show(result: Showable) -> None:
     """Prints the verdict and the first rows of the table, on rank zero."""
     console = Console()
     if not console.is_terminal:  # a log file has no width to keep to
@@ -29,7 +30,7 @@ def show(result: Result) -> None:
     console.print(_layout(result))
 
 
-def as_text(result: Result) -> str:
+def as_text(result: Showable) -> str:
     file = io.StringIO()
     Console(file=file, width=120, force_jupyter=False, color_system=None).print(_layout(result))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
@@ -43,7 +44,7 @@ def progress(iterable: Iterable[T], description: str) -> Iterator[T]:
     yield from tqdm(iterable, printable(description), total, leave=False, delay=2, disable=disable)
 
 
-def _layout(result: Result) -> Group:
+def _layout(result: Showable) -> Group:
     # Every string goes in as Text, which rich does not read as markup.
     whole = result.table()
     brief = whole.first(whole.brief)

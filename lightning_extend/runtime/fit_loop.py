@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from .internals import data_source, save_if_due_later
-from .loaders import as_step_gets, variant
+from .loaders import as_step_gets, edits_batches, variant
 
 
 @contextmanager
@@ -24,6 +24,10 @@ def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def has_validation_data(trainer: Trainer) -> bool:
     return data_source(trainer.fit_loop.epoch_loop.val_loop).is_defined()
+
+
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    return edits_batches(trainer.lightning_module, "on_before_batch_transfer")
 
 
 def epochs_done(trainer: Trainer) -> int:

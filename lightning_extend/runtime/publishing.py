@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from ..reporting.result import Result, printable
+from ..reporting.result import Result
+from ..reporting.text import printable
 from .internals import current_hook, is_a, logged_step
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..solvers.ridge import fit_ridge
@@ -10,6 +11,12 @@ from .task import Task, mean_of_present
 
 class Regression(Task):
     name = "regression"
+
+    def convert(self, target: Tensor) -> Tensor:
+        # Timestamps come as integers that float32 cannot tell apart. Apple's MPS has no float64.
+        if target.dtype in (torch.int32, torch.int64) and not target.is_mps:
+            return target.double()
+        return super().convert(target)
 
     def units(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         mean = targets.double().nanmean(0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lightning_extend as lx
-from lightning_extend.graph.digest import fingerprint
+from lightning_extend.model.identity import fingerprint
 from tests import tiny
 from tests.ddp import gather
 from tests.modules.test_add_layer import ADAM, TRAIN, error, quadrants, shallow
@@ -22,7 +22,7 @@ def case_ranks_agree_and_count_each_row_once(folder):
     (step,) = module.results[0].steps
     assert step.kept and step.contest.labels == 51
     assert step.contest.grown.error == pytest.approx(error(module, x, y))
-    assert len(set(gather(fingerprint(module.export().state_dict())))) == 1
+    assert len(set(gather(fingerprint(module.export())))) == 1
 
 
 def case_grow(folder):
@@ -31,7 +31,7 @@ def case_grow(folder):
     module = lx.grow(recipe, TRAIN, tiny.loader(*quadrants(51, 1)), tiny.loader(x, y), steps=2, trainer=trainer)
     assert [step.contest.labels for step in module.results[0].steps] == [51, 51]
     assert error(module, x, y) < error(base, x, y)
-    assert len(set(gather(fingerprint(module.export().state_dict())))) == 1
+    assert len(set(gather(fingerprint(module.export())))) == 1
 
 
 def case_sync_batchnorm_cannot_drop_the_layer(folder):

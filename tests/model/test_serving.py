@@ -8,7 +8,6 @@ import onnxruntime
 import pytest
 import timm
 import torch
-import torchvision
 import transformers
 
 import lightning_extend as lx

@@ -196,4 +196,15 @@ def test_files_of_every_released_format_open(path):
     base, expected = fixture_base(), load_file(path.parents[1] / "expected.safetensors")
     base.load_state_dict(load_file(path.parents[1] / "base.safetensors"))
     output = tiny.run(lx.load(path, base), expected["input"])
-    assert torch.allclose(output.new if isinstance(output, dict) else output, expected[path.stem], rtol=1e-3, atol=1e-4)
+    scores = output.new if isinstance(output, dict) else output
+    rtol = 1e-10 if scores.dtype == torch.float64 else 1e-3
+    assert torch.allclose(scores, expected[path.stem], rtol=rtol, atol=1e-4)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-3/saved/*")), ids=lambda path: path.name)
+def test_stored_files_go_on_refusing_a_base_that_computes_something_else(path):
+    base = fixture_base()
+    base.load_state_dict(load_file(path.parents[1] / "base.safetensors"))
+    base[1][1] = nn.Tanh()
+    with pytest.raises(lx.ExtendError, match="not the one"):
+        lx.load(path, base)

@@ -69,7 +69,7 @@ def events(rows):
 @pytest.mark.parametrize("solver", ["auto", "gradient"])
 def test_it_fits_probes_validates_saves_and_loads(solver):
     model, (x, counts, _), (new_x, new_counts, new_rate) = base(), events(600), events(200)
-    val = tiny.loader(new_x, new_counts, batch_size=200)
+    val = tiny.loader(new_x, new_counts)
     options = {}
     if solver == "gradient":
         options["optimizer"] = lambda parameters: torch.optim.Adam(parameters, 0.05)

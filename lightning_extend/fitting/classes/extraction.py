@@ -12,7 +12,7 @@ from ..features import Features
 from ..views import later_views, views_wanted
 from . import replay
 from .problem import ClassProblem
-from .sampling import LabelledRows, draw_order, labelled_rows
+from .sampling import LabelledRows, draw_order, rows_with_labels
 
 
 class ClassExtraction:
@@ -85,15 +85,14 @@ class ClassExtraction:
         if problem.forward.training.keeps_classifier_input:
             assert frozen.classifier_input is not None
             features.append(frozen.classifier_input)
-        return labelled_rows(features, frozen.old, labels)
+        return rows_with_labels(features, frozen.old, labels)
 
     def _append(self, rows: LabelledRows, keys: Tensor, weights: Tensor, view: int = 0, traffic: bool = False) -> None:
         """``keys`` has one for each example, and ``weights`` one for each row."""
         problem, old = self.problem, rows.old.to(rows.features[0].dtype)
         columns = dict(zip(("x", "classifier_input"), rows.features, strict=False))
         if problem.competes:
-            top = old.amax(1)
-            columns |= {"top": top, "lead": top - old.mean(1), "order": draw_order(keys, rows.examples, view)}
+            columns |= {"top": old.amax(1), "order": draw_order(keys, rows.examples, view)}
         if not traffic:
             self.counts.count_views(rows.y, weights)
         if problem.goal.trainable == "classifier":  # The base's own rows are solved again.

@@ -12,7 +12,7 @@ from ..data import Batch
 from ..features import Features
 from .counts import classes_of_examples
 from .problem import ClassProblem
-from .sampling import draw_order, labelled_rows
+from .sampling import draw_order, rows_with_labels
 
 NEW_EXAMPLES = 1024  # So many of each new class meet the base before the steps do.
 OLD_EXAMPLES = 512  # The old classes share these, within the bounds below.
@@ -81,7 +81,7 @@ class LabelScan:
         prepared = self.problem.forward.training.current(batch.inputs, frozen, scored=False)[0]
         assert prepared.classifier_input is not None and frozen.old is not None
         self.features.check([prepared.classifier_input], batch)
-        rows = labelled_rows([prepared.classifier_input], frozen.old, labels)
+        rows = rows_with_labels([prepared.classifier_input], frozen.old, labels)
         self.features.append(
             classifier_input=rows.features[0],
             top=rows.old.amax(1).float(),

@@ -26,7 +26,7 @@ class LabelledRows(NamedTuple):
     examples: Tensor  # The place of each one's example in its batch, on the host.
 
 
-def labelled_rows(features: list[Tensor], old: Tensor, labels: Tensor) -> LabelledRows:
+def rows_with_labels(features: list[Tensor], old: Tensor, labels: Tensor) -> LabelledRows:
     if old.ndim == 4:
         return _labelled_pixels(features, old, labels)
     where = (labels != MISSING).nonzero(as_tuple=True)
@@ -66,7 +66,6 @@ class ClassSample(NamedTuple):
     keys: Tensor  # Rows of one example share one.
     top: Tensor  # The top old score.
     x: Tensor | None  # The extension's features, in a solved fit.
-    lead: Tensor | None  # How far the top old score is above their mean, in a solved fit.
 
     @classmethod
     def of(cls, columns: dict[str, Tensor], problem: ClassProblem) -> "ClassSample":
@@ -78,7 +77,7 @@ class ClassSample(NamedTuple):
         if len(shares) > 1:
             rows = _first_of_each({name: torch.cat([share[name] for share in shares]) for name in wanted}, quotas)
         classifier_input = rows["classifier_input" if "classifier_input" in rows else "x"]
-        return cls(classifier_input, rows["y"], rows["keys"], rows["top"], rows.get("x"), rows.get("lead"))
+        return cls(classifier_input, rows["y"], rows["keys"], rows["top"], rows.get("x"))
 
 
 def _first_of_each(columns: dict[str, Tensor], quotas: Tensor) -> dict[str, Tensor]:

@@ -21,9 +21,6 @@ from .sampling import ClassSample
 from .strays import BLENDS, STRAYS_WEIGHT, make_strays
 
 STRAYS_TAKEN = 0.03  # Rows that take no more of the strays are left as they are.
-# Trained classifiers put their top logit less far above the mean. Logits that lie farther apart are scaled down to
-# this for the solver, because its penalty could not let new rows grow to their size.
-LARGEST_LEAD = 50.0
 CHUNK = 4096
 
 
@@ -35,7 +32,7 @@ def solve_classes(problem: ClassProblem, features: Features, counts: ClassCounts
         replay.store(problem.model, rows["x"], labels, rows["keys"], problem.goal.replay, problem.trainer)
     if not problem.competes:
         if isinstance(extension, Head):
-            _RowSolver(problem, rows, counts, temperature=1.0).solve(relative=False)
+            _RowSolver(problem, rows, counts).solve(relative=False)
         else:
             solve_alone(extension, rows, problem.earlier_extensions, problem.trainer)
         return None
@@ -46,8 +43,7 @@ def solve_classes(problem: ClassProblem, features: Features, counts: ClassCounts
             _soften(extension, rows["x"], sample)
             # Against a lone look-alike, the base's logits for all the other classes are only noise.
             containing.relative = counts.old_shown == 1 and not counts.traffic.any()
-        assert sample.lead is not None
-        solver = _RowSolver(problem, rows, counts, temperature=max(1.0, float(sample.lead.median()) / LARGEST_LEAD))
+        solver = _RowSolver(problem, rows, counts)
         solver.solve(containing.relative)
         if containing.needs_strays:
             solver.leave_strays(containing, sample, features)
@@ -66,17 +62,12 @@ def _soften(head: Head, features: Tensor, sample: ClassSample) -> None:
 
 
 class _RowSolver:
-    """Solves a linear head. The solver sees the old logits divided by ``temperature``."""
+    """Solves a linear head on the extracted rows."""
 
-    def __init__(self, problem: ClassProblem, rows: dict[str, Tensor], counts: ClassCounts, temperature: float) -> None:
+    def __init__(self, problem: ClassProblem, rows: dict[str, Tensor], counts: ClassCounts) -> None:
         assert isinstance(problem.addition.extension, Head)
-        self.problem, self.counts, self.head, self.temperature = (
-            problem,
-            counts,
-            problem.addition.extension,
-            temperature,
-        )
-        self.x, self.y, self.old = rows["x"], rows["y"], rows["old"] / temperature
+        self.problem, self.counts, self.head = problem, counts, problem.addition.extension
+        self.x, self.y, self.old = rows["x"], rows["y"], rows["old"]
         self.old_or_new = (self.y - problem.old + 1).clamp(min=0)  # All old classes are 0, and the new ones follow.
         self.l2: float | None = None  # The penalty of rows that were solved against frozen old logits.
 
@@ -101,16 +92,13 @@ class _RowSolver:
             self.head.set_rows(weight[1:] - weight[0], bias[1:] - bias[0])
         elif self.counts.has_old_rows:
             layer: Any = fit_softmax(x, self.old_or_new, fixed_logits=self.old, classes=new + 1, **self.options)
-            self._set_rows(layer.weight, layer.bias)
+            self.head.set_rows(layer.weight, layer.bias)
             self.l2 = layer.l2
         elif new > 1:
             among_new = (self.y - self.problem.old).clamp(min=0)
             self.head.set_rows(*fit_softmax(x, among_new, classes=new, **self.options).parameters())
         else:  # Its region alone decides.
             self.head.set_rows(x.new_zeros(1, x.shape[1]), x.new_zeros(1))
-
-    def _set_rows(self, weight: Tensor, bias: Tensor) -> None:
-        self.head.set_rows(weight * self.temperature, bias * self.temperature)
 
     def _solve_old_rows_too(self) -> None:
         """All rows are anchored to the base's own, and the new ones to their mean."""
@@ -119,16 +107,16 @@ class _RowSolver:
         assert bias is not None
         own, earlier, new = len(weight), self.old.shape[1], problem.new
         anchor = nn.Linear(x.shape[1], own + new, device="meta")
-        anchor.weight = nn.Parameter(torch.cat([weight, weight.mean(0).expand(new, -1)]) / self.temperature)
-        anchor.bias = nn.Parameter(torch.cat([bias, bias.mean().expand(new)]) / self.temperature)
+        anchor.weight = nn.Parameter(torch.cat([weight, weight.mean(0).expand(new, -1)]))
+        anchor.bias = nn.Parameter(torch.cat([bias, bias.mean().expand(new)]))
         # The classes of earlier additions stay fixed, and the solver wants those first.
         y = torch.where(y < own, y + earlier, torch.where(y < own + earlier, y - own, y))
         fixed = self.old if earlier else None
         solved = fit_softmax(x, y, fixed_logits=fixed, classes=len(problem.names), anchor=anchor, **self.options)
         layer = problem.model.final_layer
-        layer.weight.copy_(solved.weight[:own].reshape(layer.weight.shape) * self.temperature)
-        layer.bias.copy_(solved.bias[:own] * self.temperature)
-        self._set_rows(solved.weight[own:], solved.bias[own:])
+        layer.weight.copy_(solved.weight[:own].reshape(layer.weight.shape))
+        layer.bias.copy_(solved.bias[:own])
+        self.head.set_rows(solved.weight[own:], solved.bias[own:])
 
     def leave_strays(self, containing: ContainmentFit, sample: ClassSample, features: Features) -> None:
         """Solves plain rows again if they take inputs of no class, with made-up ones as further old rows."""
@@ -150,12 +138,12 @@ class _RowSolver:
             features.extended(self.x, strays),
             F.pad(self.old_or_new, (0, len(strays))),
             self.l2 * total / (total + added),
-            fixed_logits=torch.cat([self.old, old.logsumexp(1, keepdim=True).to(self.old) / self.temperature]),
+            fixed_logits=torch.cat([self.old, old.logsumexp(1, keepdim=True).to(self.old)]),
             weight=F.pad(self.weight, (0, len(strays)), value=each),
             classes=problem.new + 1,
             distributed=problem.distributed,
         )
-        self._set_rows(layer.weight, layer.bias)
+        self.head.set_rows(layer.weight, layer.bias)
 
 
 def _contain(problem: ClassProblem, containing: ContainmentFit, sample: ClassSample) -> None:
