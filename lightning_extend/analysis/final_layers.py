@@ -171,7 +171,8 @@ class FinalLayers:
     def read(self, batches: Iterable[tuple[Any, Tensor | None]]) -> Features:
         """One inference pass over batches, each with its examples' weights or None."""
         route = self.route.with_layers([block.name + INPUT for block in self.blocks])
-        stored = [Store().column() for _ in range(len(self.blocks) + 3)]
+        store = Store()
+        stored = [store.column() for _ in range(len(self.blocks) + 3)]
         with route.aside():
             for batch, weights in batches:
                 for kept, column in zip(stored, self._columns(route.read(batch), batch, weights), strict=True):

@@ -28,7 +28,7 @@ from ..modules.base import ExtendModule
 from ..reporting.terminal import progress
 from ..runtime import internals
 from ..runtime.loaders import Pass, precision, val_loaders
-from ..runtime.ranks import Unpadded
+from ..runtime.shards import counting_once
 from ..torch_internals import is_compiled
 from .old_model import OldModel
 from .sampling import as_in_validation
@@ -77,9 +77,8 @@ class Collector:
         self._fallbacks = Fallbacks()
         self._listening = ExitStack()
         self._routes: dict[str, list[Route]] = {}
-        self._may_share_outputs = (
-            True  # Whether our module's model may return more of the base's outputs than its step.
-        )
+        # Whether our module's model may return more of the base's outputs than its step.
+        self._may_share_outputs = True
 
     # In the Trainer's own loop.
 
@@ -89,7 +88,7 @@ class Collector:
             name = type(self.monitors[0]).__name__
             raise ExtendError(f"{name} needs the loaders one by one: give a plain list or dict of them.")
         self._begin(self.monitors, len(self.loaders))
-        self._unpadded = Unpadded()
+        self._unpadded = counting_once(self.module.trainer)
         self._runs: list[_Run] = []
 
     def before_step(self, batch: Any, loader_index: int) -> None:

@@ -18,6 +18,7 @@ from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..graph.digest import digest, example_keys
 from ..reporting.terminal import progress
+from ..runtime.internals import reload_interval
 from ..runtime.loaders import Loaded, Pass, Stage, is_limited, train_loader, train_loaders
 from ..runtime.ranks import gather
 from ..runtime.transfer import HostCopies
@@ -143,7 +144,7 @@ class TrainingData:
             )
         self.is_limited = is_limited(self.trainer.limit_train_batches)
         self.is_stream = isinstance(getattr(self.loader, "dataset", None), IterableDataset)
-        self.reloads = bool(self.trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+        self.reloads = bool(reload_interval(self.trainer))
 
     @cached_property
     def first(self) -> Batch:

@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from ..batches import Inputs, tensors_in
 from ..errors import ExtendError
 from ..graph.modes import device_of, evaluating
+from ..graph.random_state import RandomState
 from ..graph.state import restoring, uncompiled
 from ..graph.taps import tapped
 from ..logs import give_up
@@ -73,7 +74,11 @@ def describe_behaviour(model: nn.Module, example: Inputs, taps: Sequence[str] = 
         try:
             recipe = write_recipe(model, example.example(), style)
             with _undisturbed(model):
+                random_state = RandomState.now(device_of(model))
                 sketches = _observe(model, recipe, taps)
+                # Some models draw numbers that eval mode then ignores, so only a second run can tell.
+                if not random_state.is_current(device_of(model)) and sketches != _observe(model, recipe, taps):
+                    raise ExtendError("it gives another output each time, even in eval mode")
         except ExtendError as error:
             problems.append(str(error))
             continue

@@ -374,3 +374,13 @@ def test_validation_measures_the_very_scores_that_the_export_serves(base, kind):
     module = KINDS[kind](base)
     trainer.fit(module, loaders()[0], tiny.loader(*users.overlapping(201, 1), 100))
     assert len(pairs) >= 3 and all(torch.equal(*pair) for pair in pairs)
+
+
+def test_a_base_that_is_random_in_eval_mode_is_known_by_its_weights_alone(base, caplog):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    noisy = nn.Sequential(Noisy(), base)
+    fitted(lx.AddOutput(noisy, 4, "multiclass", extension=lx.Head("1.5"), trainable="all")).save("saved")
+    assert "another output each time" in caplog.text and lx.load("saved", noisy).fitted
