@@ -5,6 +5,8 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "OMP_NUM_THREADS
 import pytest
 import torch
 
+from tests import tiny
+
 torch.set_num_threads(1)
 
 
@@ -15,3 +17,8 @@ def _isolated(tmp_path, monkeypatch):
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-state"))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def base():
+    return tiny.trained_mlp()

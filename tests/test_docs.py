@@ -21,7 +21,7 @@ def test_code_runs(page):
 
     # What the pages take as given: a trained three-class base, and loaders of those classes and a fourth.
     given = {name: tiny.loader(*tiny.blobs(1200, 4, seed=seed)) for seed, name in enumerate(["train", "val", "test"])}
-    given |= {"base": tiny.trained(tiny.mlp(), *tiny.blobs(90, 3)), "x": tiny.blobs(8, 4)[0], "__name__": "__docs__"}
+    given |= {"base": tiny.trained_mlp(), "x": tiny.blobs(8, 4)[0], "__name__": "__docs__"}
     try:
         for block in blocks(page):
             exec(compile(block, str(page), "exec"), given)

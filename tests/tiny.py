@@ -23,6 +23,17 @@ def run(model, x):
         return model(**x) if isinstance(x, dict) else model(x)
 
 
+def accuracy(model, x, y):
+    return (run(model, x).argmax(-1) == y).float().mean()
+
+
+def rows_seen(base, layer):
+    """A list that grows by each batch's size at that layer, in every copy of the base."""
+    seen = []
+    base.get_submodule(layer).register_forward_hook(lambda layer, args, output: seen.append(len(output)))
+    return seen
+
+
 def logits(output):
     return getattr(output, "logits", output)
 
@@ -85,6 +96,11 @@ def trained(model, x, y, steps=60):
         optimizer.step()
     optimizer.zero_grad()
     return model.eval()
+
+
+def trained_mlp(steps=60):
+    """The usual base, which knows the first three blobs."""
+    return trained(mlp(), *blobs(90, 3), steps=steps)
 
 
 FAMILIES = {"mlp": (mlp, blobs), "cnn": (cnn, images), "vit": (vit, images), "bert": (bert, texts)}

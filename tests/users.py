@@ -40,7 +40,9 @@ class Bypassing(Plain):
         return self.net(x)
 
 
-class TwoHeads(Plain):
+class AddedHead(Plain):
+    """Returns the new head's scores and then the old head's. Only the new head is in the loss."""
+
     def __init__(self, width=16, frozen=False):
         super().__init__(nn.Sequential(nn.Linear(8, width), nn.ReLU()).requires_grad_(not frozen))
         self.old_head, self.new_head = nn.Linear(width, 3).requires_grad_(not frozen), nn.Linear(width, 4)

@@ -10,42 +10,14 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import lightning_extend as lx
 from lightning_extend.activations import store
 from lightning_extend.activations.cache import BatchCache, RowCache
 from lightning_extend.batches import Inputs
 from tests import tiny
-
-
-def counted(base, layer):
-    seen = []
-    base.get_submodule(layer).register_forward_hook(lambda layer, args, output: seen.append(len(output)))
-    return seen
-
-
-def fit(base, train, val=None, epochs=4, trainer=None, **options):
-    torch.manual_seed(1)
-    module = lx.AddOutput(base, 3, "multiclass", **{"extension": lx.Head(hidden=[8])} | options)
-    tiny.trainer(max_epochs=epochs, **trainer or {}).fit(module, train, val)
-    return module
-
-
-def agree(first, second, x, atol=2e-3):
-    return torch.allclose(tiny.run(first, x).new, tiny.run(second, x).new, atol=atol)
-
-
-class Reads(Dataset):
-    def __init__(self, noise=0.0):
-        (self.x, self.y), self.noise, self.count = tiny.blobs(640, 3), noise, 0
-
-    def __len__(self):
-        return len(self.y)
-
-    def __getitem__(self, index):
-        self.count += 1
-        return self.x[index] + self.noise * torch.randn(8) if self.noise else self.x[index], self.y[index]
+from tests.activations.fits import TAP, Reads, Unmasked, agree, fit, padded
 
 
 @pytest.mark.parametrize("memory", [1, 2e-5, 0])
@@ -54,7 +26,7 @@ def test_one_pass_gives_the_uncached_result_in_memory_or_on_disk(cache, memory, 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     base, data = tiny.mlp().eval(), Reads()
     train, val = DataLoader(data, 32, shuffle=True), tiny.loader(*tiny.blobs(100, 3, seed=1))
-    plain, seen, data.count = fit(base, train, val, cache=False), counted(base, "0"), 0
+    plain, seen, data.count = fit(base, train, val, cache=False), tiny.rows_seen(base, "0"), 0
 
     class NoFiles(L.Callback):
         def on_train_epoch_end(self, trainer, module):
@@ -67,7 +39,7 @@ def test_one_pass_gives_the_uncached_result_in_memory_or_on_disk(cache, memory, 
 
 def test_a_full_disk_means_recomputation_or_a_clear_error(monkeypatch):
     base, train = tiny.mlp().eval(), DataLoader(Reads(), 32, shuffle=True)
-    plain, seen = fit(base, train, cache=False), counted(base, "0")
+    plain, seen = fit(base, train, cache=False), tiny.rows_seen(base, "0")
     monkeypatch.setattr(store, "SEGMENT", 2**20)
     limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     streams = [os.dup(1), os.dup(2)]
@@ -122,40 +94,16 @@ def test_augmentation_after_the_transfer_is_seen():
         fit(base, Augmenting(), cache="dataset")
 
 
-def padded(left):
-    """Batches padded to their own longest row, so a row's padding changes with each shuffle."""
-    x, y = tiny.texts(96, 3, length=20)
-    rows = [(ids[mask.bool()], label) for ids, mask, label in zip(*x.values(), y, strict=True)]
-
-    def collate(rows):
-        side = "left" if left else "right"
-        ids = nn.utils.rnn.pad_sequence([ids for ids, _ in rows], batch_first=True, padding_side=side)
-        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": torch.stack([y for _, y in rows])}
-
-    return DataLoader(rows, 6, shuffle=True, collate_fn=collate), x
-
-
-class Unmasked(nn.Module):
-    """Takes a mask and ignores it."""
-
-    def __init__(self):
-        super().__init__()
-        self.words, self.head = nn.Embedding(64, 8), nn.Linear(8, 3)
-
-    def forward(self, input_ids, attention_mask):
-        return self.head(self.words(input_ids).mean(1))
-
-
-TAP = "bert.encoder.layer.0"
-
-
 @pytest.mark.parametrize(
     ("extension", "cache"),
     [(lx.Head(TAP, [8]), "auto"), (lx.Branch(TAP), "auto"), (lx.Branch(TAP), "dataset"), (lx.LoRA(), "auto")],
 )
 def test_a_row_hits_at_any_right_padding(extension, cache):
     base, (train, x) = tiny.bert().eval(), padded(left=False)
-    plain, seen = fit(base, train, cache=False, extension=extension), counted(base, "bert.embeddings.word_embeddings")
+    plain, seen = (
+        fit(base, train, cache=False, extension=extension),
+        tiny.rows_seen(base, "bert.embeddings.word_embeddings"),
+    )
     cached = fit(base, train, cache=cache, extension=extension)
     assert sum(seen) < 96 + 60 and agree(plain, cached, x, 2e-2)
 
@@ -224,7 +172,7 @@ def test_nothing_outlives_a_fit():
 
 def test_training_stops_at_the_deepest_tap():
     base = tiny.mlp().eval()
-    seen = counted(base, "4")
+    seen = tiny.rows_seen(base, "4")
     fit(base, DataLoader(Reads(), 32), extension=lx.Head("0", [8]), cache=False)
     assert sum(seen) < 40
 

@@ -8,7 +8,7 @@ import lightning_extend as lx
 from lightning_extend.activations.rowwise import Rowwise
 from lightning_extend.batches import Inputs
 from tests import tiny
-from tests.activations.test_cache import agree, fit
+from tests.activations.fits import agree, fit
 
 
 def verified(function, *tensors, **named):

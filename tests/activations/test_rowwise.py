@@ -15,7 +15,7 @@ import lightning_extend as lx
 from lightning_extend.activations import rowwise
 from lightning_extend.graph.products import quick
 from tests import tiny
-from tests.activations.test_cache import TAP, Reads, Unmasked, agree, counted, fit, padded
+from tests.activations.fits import TAP, Reads, Unmasked, agree, fit, padded
 
 
 def shapes_into(layer):
@@ -126,7 +126,7 @@ def test_a_base_that_pads_for_itself():
 
 def test_a_decoder_that_looks_for_its_last_token_runs_once():
     base, (train, x) = library_model("gpt2"), padded(left=False)
-    plain, seen = fit(base, train, cache=False), counted(base, "transformer.wte")
+    plain, seen = fit(base, train, cache=False), tiny.rows_seen(base, "transformer.wte")
     cached = fit(base, train)
     assert sum(seen) < 96 + 60 and agree(plain, cached, x)
 
@@ -177,7 +177,7 @@ class Views(nn.Module):
 def test_large_batches_of_images_run_once_and_in_pieces(make, first, monkeypatch):
     monkeypatch.setattr(rowwise, "PIECE", 10 * 3 * 16 * 16)
     base, (x, y) = make().eval(), tiny.images(256, 3)
-    plain, seen = fit(base, tiny.loader(x, y), cache=False), counted(base, first)
+    plain, seen = fit(base, tiny.loader(x, y), cache=False), tiny.rows_seen(base, first)
     pieces = fit(base, tiny.loader(x, y))
     assert max(seen) <= 10 and sum(seen) < 256 + 60 and agree(plain, pieces, x)
 
@@ -217,6 +217,6 @@ def test_a_resumed_run_has_the_same_bits_at_any_padding():
 )
 def test_no_work_is_done_ahead_that_training_would_not_use(noise, options, most):
     base = tiny.mlp().eval()
-    seen = counted(base, "0")
+    seen = tiny.rows_seen(base, "0")
     fit(base, DataLoader(Reads(noise), 32, shuffle=True), trainer=options)
     assert sum(size for size in seen if size > 3) <= most

@@ -18,6 +18,7 @@ from lightning_extend.analysis.summaries import summarise
 from lightning_extend.cli import main
 from lightning_extend.tasks import task_named
 from tests import files, offline_wandb, tiny
+from tests.analysis.probed import Bottleneck, Own
 
 
 def lines(n, seed=0, size=12):
@@ -32,18 +33,6 @@ def pooling_cnn():
     """Without padding effects, so that its mean cannot tell where anything is."""
     convs = [nn.Conv2d(a, 6, 3, padding=1, padding_mode="circular") for a in (1, 6)]
     return nn.Sequential(convs[0], nn.ReLU(), convs[1], nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 3)).eval()
-
-
-class Bottleneck(nn.Module):
-    """Its middle layer drops all but the first two inputs."""
-
-    def __init__(self):
-        super().__init__()
-        self.wide, self.narrow, self.head = nn.Linear(8, 12), nn.Linear(12, 2, bias=False), nn.Linear(2, 3)
-        self.wide.weight.data, self.narrow.weight.data = torch.eye(12, 8), torch.eye(2, 12)
-
-    def forward(self, x):
-        return self.head(2 * self.narrow(self.wide(x)))
 
 
 TARGETS = {
@@ -238,18 +227,6 @@ def test_the_callback_probes_for_a_module_that_did_not():
     module = lx.AddOutput(Bottleneck(), extension=lx.Head())
     tiny.trainer(callbacks=[callback]).fit(module, tiny.loader(x, x[:, 5]))
     assert callback.result.best == "wide" and type(module.extension) is lx.Head
-
-
-class Own(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = tiny.mlp(4)
-
-    def training_step(self, batch):
-        return F.cross_entropy(self.net(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
 
 
 def test_on_another_module_it_only_reports(tmp_path):

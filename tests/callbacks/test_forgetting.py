@@ -4,7 +4,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 import lightning_extend as lx
 from tests import tiny
-from tests.users import Plain, TwoHeads, overlapping
+from tests.users import AddedHead, Plain, overlapping
 
 OLD = tiny.blobs(45, 3, seed=1)
 NEW = (tiny.blobs(70, 3, seed=2)[0].flip(1), tiny.blobs(70, 3, seed=2)[1])
@@ -13,11 +13,6 @@ VAL = {"new": tiny.loader(*NEW), "old": tiny.loader(*OLD)}
 
 def wrong(scores, y):
     return float((scores.argmax(1) != y).float().mean())
-
-
-@pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3), steps=20)
 
 
 def test_gives_lightning_its_stop_rule(base):
@@ -49,7 +44,7 @@ def test_resume_continues_the_history():
 
 
 def test_a_head_per_task():
-    class Named(TwoHeads):
+    class Named(AddedHead):
         def forward(self, x):
             return dict(zip(("new", "old"), super().forward(x), strict=True))
 
@@ -61,7 +56,7 @@ def test_a_head_per_task():
     expected = wrong(tiny.run(module, OLD[0])["old"], OLD[1]), wrong(tiny.run(module, NEW[0])["new"], NEW[1])
     assert forgetting.result.latest[1:] == pytest.approx(expected)
     with pytest.raises(lx.ExtendError, match="head per task"):
-        tiny.trainer(callbacks=[lx.Forgetting()]).fit(TwoHeads(), tiny.loader(*NEW), VAL)
+        tiny.trainer(callbacks=[lx.Forgetting()]).fit(AddedHead(), tiny.loader(*NEW), VAL)
 
 
 def test_an_added_output_forgets_nothing(base):

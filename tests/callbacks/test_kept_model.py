@@ -17,11 +17,6 @@ X, Y = tiny.blobs(200, 4, seed=1)
 VAL = tiny.loader(X, Y)
 
 
-@pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
-
-
 def own(namespace=L):
     class Own(namespace.LightningModule):
         def __init__(self):
@@ -40,21 +35,24 @@ def own(namespace=L):
     return Own()
 
 
-def test_training_past_the_last_validation_is_measured(base):
+def test_training_past_the_last_validation_is_measured():
+    base = tiny.trained_mlp()
     module = lx.AddClasses(base, ["d"], trainable="all", optimizer=lambda p: torch.optim.Adam(p, 0.01))
     trainer = tiny.trainer(max_epochs=5, max_steps=19, callbacks=[lx.LogitDrift()])
     trainer.fit(module, tiny.loader(*tiny.blobs(320, 4)), tiny.loader(X, Y, 200))
     assert trainer.callback_metrics["drift/max"] == (tiny.run(module, X)[:, :3] - tiny.run(base, X)).abs().max()
 
 
-def test_a_reverted_layer_shows_no_drift(base):
+def test_a_reverted_layer_shows_no_drift():
+    base = tiny.trained_mlp()
     module = lx.AddLayer(base, "2", optimizer=lambda p: torch.optim.SGD(p, 0.5, maximize=True))
     trainer = tiny.trainer(callbacks=[lx.LogitDrift()])
     trainer.fit(module, *(tiny.loader(*tiny.blobs(200, 3, seed=seed)) for seed in (0, 1)))
     assert torch.equal(tiny.run(module, X), tiny.run(base, X)) and trainer.callback_metrics["drift/max"] == 0
 
 
-def test_growth_logs_its_steps_in_order(base):
+def test_growth_logs_its_steps_in_order():
+    base = tiny.trained_mlp()
     logger, loaders = CSVLogger("."), [tiny.loader(*tiny.blobs(96, 3, seed=seed)) for seed in (0, 1)]
     lx.grow(lx.AddLayer(base, "2", force=True), *loaders, steps=2, trainer=lambda: tiny.trainer(logger=logger))
     header, *rows = (line.split(",") for line in open(logger.experiment.metrics_file_path).read().split())  # noqa: PTH123, SIM115
@@ -82,7 +80,8 @@ def test_a_refit_in_double_precision():
     assert refit.result.gain >= 0
 
 
-def test_a_refit_cannot_undo_a_budget(base):
+def test_a_refit_cannot_undo_a_budget():
+    base = tiny.trained_mlp()
     module = lx.AddClasses(base, ["d"], max_cannibalisation=0.05)
     tiny.trainer().fit(module, tiny.loader(*tiny.blobs(80, 4)), VAL)
     with pytest.raises(lx.ExtendError, match="budget"):
@@ -90,7 +89,8 @@ def test_a_refit_cannot_undo_a_budget(base):
 
 
 @pytest.mark.parametrize("change", ["edited", "cast"])
-def test_a_change_to_the_frozen_weights_after_the_fit_is_seen(base, change):
+def test_a_change_to_the_frozen_weights_after_the_fit_is_seen(change):
+    base = tiny.trained_mlp()
     module, drift = lx.AddClasses(base, ["d"]), lx.LogitDrift()
     trainer = tiny.trainer(callbacks=[drift])
     trainer.fit(module, tiny.loader(*tiny.blobs(80, 4)), VAL)

@@ -16,16 +16,11 @@ from torch.utils.data import DataLoader, IterableDataset
 import lightning_extend as lx
 from lightning_extend.cli import main
 from tests import offline_wandb, tiny
-from tests.users import Bypassing, Plain, TwoHeads, counted, logged, overlapping, widened
+from tests.users import AddedHead, Bypassing, Plain, counted, logged, overlapping, widened
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sampler has shuffling enabled")
 
 TRAIN, VAL = overlapping(128), overlapping(99, seed=1)
-
-
-@pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3), steps=20)
 
 
 def monitors(**options):
@@ -116,14 +111,14 @@ def test_no_false_alarm(base, precision, ours, data):
     if ours:
         module, drift = lx.AddClasses(base, ["d"], solver="gradient"), lx.LogitDrift()
     else:
-        module, drift = TwoHeads(frozen=True), lx.LogitDrift(io=lx.ModelIO(scores=1))
+        module, drift = AddedHead(frozen=True), lx.LogitDrift(io=lx.ModelIO(scores=1))
     fit(module, [drift], val, max_epochs=3, precision=precision)
     assert (drift.result.max, drift.result.kl, drift.result.count) == (0, 0, len(val.dataset))
 
 
 def test_no_false_alarm_on_the_transformer_fast_path():
     encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).requires_grad_(False)
-    module = TwoHeads(8, frozen=True)
+    module = AddedHead(8, frozen=True)
     module.net = nn.Sequential(nn.Unflatten(1, (1, 8)), encoder, nn.Flatten())
     callbacks = [lx.GraphFreeze(protect=["old_head", "net.1"]), lx.LogitDrift()]
     trainer = fit(module, callbacks, max_epochs=2)
@@ -265,7 +260,7 @@ def test_a_checkpoint_grows_only_by_what_changed(frozen, share):
     """The new head is a quarter of the weights, and the old head, which has no gradient, a fifth."""
     io = lx.ModelIO(scores=0)
     for name, callbacks in [("with", monitors(io=io)), ("without", [])]:
-        fit(TwoHeads(4096, frozen), callbacks).save_checkpoint(name)
+        fit(AddedHead(4096, frozen), callbacks).save_checkpoint(name)
     assert Path("with").stat().st_size < (1 + share) * Path("without").stat().st_size
 
 
@@ -292,7 +287,7 @@ def test_the_run_stays_bit_identical(base, val):
 
 @pytest.mark.parametrize("given", [False, True])
 def test_watches_what_graph_freeze_protects(given):
-    module = TwoHeads()
+    module = AddedHead()
     old = copy.deepcopy(nn.Sequential(module.net, module.old_head))
     old[1].bias.data += 0.25
     drift = lx.LogitDrift(reference=old if given else None)
@@ -302,12 +297,12 @@ def test_watches_what_graph_freeze_protects(given):
 
 
 def test_protected_outputs_that_only_the_step_reaches():
-    class Stepping(TwoHeads):
+    class Stepping(AddedHead):
         forward = L.LightningModule.forward
 
         def loss(self, batch):
             self.steps = [*getattr(self, "steps", []), len(batch[0])]
-            return nn.functional.cross_entropy(TwoHeads.forward(self, batch[0])[0], batch[1])
+            return nn.functional.cross_entropy(AddedHead.forward(self, batch[0])[0], batch[1])
 
     module, drift = Stepping(), lx.LogitDrift()
     trainer = fit(module, [lx.GraphFreeze(protect="old_head"), drift], num_sanity_val_steps=0)
@@ -320,7 +315,7 @@ def test_protected_outputs_that_only_the_step_reaches():
 @pytest.mark.parametrize(
     ("module", "callback", "val", "message"),
     [
-        (TwoHeads, lx.LogitDrift, None, "does not guess.*ModelIO\\(scores"),
+        (AddedHead, lx.LogitDrift, None, "does not guess.*ModelIO\\(scores"),
         (Plain, lx.LogitDrift, False, "no validation.*loader="),
         (Plain, lx.Cannibalisation, None, "num_old="),
         (Plain, lambda: lx.Cannibalisation(4), None, "no class is new"),
@@ -330,7 +325,7 @@ def test_protected_outputs_that_only_the_step_reaches():
     ],
 )
 def test_one_that_could_measure_nothing_raises(module, callback, val, message):
-    module = module() if module is TwoHeads else module(tiny.mlp(4))
+    module = module() if module is AddedHead else module(tiny.mlp(4))
     with pytest.raises(lx.ExtendError, match=message):
         fit(module, [callback()], val and DataLoader(val, batch_size=None))
     assert not any("forward" in vars(layer) for layer in module.modules())

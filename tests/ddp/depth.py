@@ -4,7 +4,7 @@ import torch
 
 import lightning_extend as lx
 from tests import tiny
-from tests.analysis.test_probe import Bottleneck, Own
+from tests.analysis.probed import Bottleneck, Own
 
 
 def _noisy(x, y):

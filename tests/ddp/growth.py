@@ -7,7 +7,7 @@ import lightning_extend as lx
 from lightning_extend.model.identity import fingerprint
 from tests import tiny
 from tests.ddp import gather
-from tests.modules.test_add_layer import ADAM, TRAIN, error, quadrants, shallow
+from tests.modules.growing import ADAM, TRAIN, error, quadrants, shallow
 
 trainer = partial(tiny.trainer, strategy="ddp", devices=2, max_epochs=3)
 

@@ -12,10 +12,6 @@ def two(**options):
     return tiny.trainer(strategy="ddp", devices=2, **options)
 
 
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
-
-
 def noisy(n, seed=0):
     x, y = tiny.blobs(n, 4, seed=seed)
     return x + 1.5 * torch.randn(x.shape, generator=torch.Generator().manual_seed(seed + 9)), y
@@ -27,7 +23,7 @@ def alike(value):
 
 
 def case_solved_classes_equal_one_process(folder):
-    model, (x, y) = base(), noisy(203)
+    model, (x, y) = tiny.trained_mlp(), noisy(203)
     module = lx.AddClasses(model, ["d"], max_cannibalisation=0.05, replay=3)
     two().fit(module, tiny.loader(x, y), tiny.loader(*noisy(201, 1)))
     assert alike(tiny.run(module, x)) and alike(module.addition.calibration.replay)
@@ -39,13 +35,16 @@ def case_solved_classes_equal_one_process(folder):
 
 def case_a_rank_without_a_batch(folder):
     x, y = tiny.blobs(30, 4)
-    for module in (lx.AddClasses(base(), ["d"], extension=lx.Prototypes()), lx.AddClasses(base(), ["d"])):
+    for module in (
+        lx.AddClasses(tiny.trained_mlp(), ["d"], extension=lx.Prototypes()),
+        lx.AddClasses(tiny.trained_mlp(), ["d"]),
+    ):
         two().fit(module, tiny.loader(x, y))
         assert alike(scores := tiny.run(module, x)) and (scores.argmax(1) == y).float().mean() > 0.9
 
 
 def case_steps_equal_full_batch_descent(folder):
-    model, (x, y) = base(), tiny.blobs(64, 4)
+    model, (x, y) = tiny.trained_mlp(), tiny.blobs(64, 4)
     module = lx.AddOutput(model, 4, "multiclass", extension=lx.Head(), optimizer=lambda p: torch.optim.SGD(p, 0.1))
     two(max_epochs=5).fit(module, tiny.loader(x, y, 32))
     hidden = tiny.run(model[:-1], x)
@@ -61,7 +60,7 @@ def case_steps_equal_full_batch_descent(folder):
 
 def case_each_rank_extracts_its_own_shard(folder):
     for cache in ("auto", "dataset"):
-        model, seen = base(), []
+        model, seen = tiny.trained_mlp(), []
         model[0].register_forward_hook(lambda layer, args, output, seen=seen: seen.append(len(output)))
         module = lx.AddClasses(model, ["d"], solver="gradient", cache=cache)
         two(max_epochs=3).fit(module, tiny.loader(*tiny.blobs(1600, 4), 100, shuffle=True))
@@ -77,7 +76,7 @@ def case_a_head_outside_the_loss_and_a_probed_tap(folder):
 
 
 def case_padded_validation_rows_count_once(folder):
-    module, (x, y) = lx.AddClasses(base(), ["d"]), noisy(7, 3)
+    module, (x, y) = lx.AddClasses(tiny.trained_mlp(), ["d"]), noisy(7, 3)
     y[0] = 2  # the row that the sampler repeats is a miss
     trainer: L.Trainer = two()
     trainer.fit(module, tiny.loader(*noisy(100)), tiny.loader(x, y, 2))
@@ -85,12 +84,12 @@ def case_padded_validation_rows_count_once(folder):
 
 
 def case_one_rank_goes_on_alone_after_the_fit(folder):
-    module, (x, y), trainer = lx.AddClasses(base(), ["d"]), noisy(60), two()
+    module, (x, y), trainer = lx.AddClasses(tiny.trained_mlp(), ["d"]), noisy(60), two()
     trainer.fit(module, tiny.loader(*noisy(100, 1)))
     if trainer.is_global_zero:
         accuracy = tiny.trainer(devices=1).test(module, tiny.loader(x, y), verbose=False)[0]["test/accuracy"]
         assert abs(accuracy - (tiny.run(module, x).argmax(1) == y).float().mean()) < 1e-6
-        tiny.trainer(devices=1).fit(lx.AddClasses(base(), ["d"]), tiny.loader(x, y), tiny.loader(x, y))
+        tiny.trainer(devices=1).fit(lx.AddClasses(tiny.trained_mlp(), ["d"]), tiny.loader(x, y), tiny.loader(x, y))
     assert gather(trainer.global_rank) == [0, 1]
 
 

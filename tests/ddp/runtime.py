@@ -9,9 +9,8 @@ from lightning_extend.runtime.loaders import Pass, ranks_have_own_rows, train_lo
 from lightning_extend.runtime.shards import counting_once
 from tests import tiny
 from tests.ddp import gather
-from tests.runtime.rows import ByEpoch, Noisy, Recorder, Rows, Stream, numbers, recorded, weights_by_row
-from tests.runtime.test_randomness import unbroken_and_resumed
-from tests.runtime.test_sources import Reloading
+from tests.runtime.resuming import unbroken_and_resumed
+from tests.runtime.rows import ByEpoch, Noisy, Recorder, Reloading, Rows, Stream, numbers, recorded, weights_by_row
 
 DDP = {"strategy": "ddp", "devices": 2}
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import lightning_extend as lx
 from tests import tiny
-from tests.activations.test_cache import Reads, agree, fit
+from tests.activations.fits import Reads, agree, fit
 
 
 @pytest.fixture

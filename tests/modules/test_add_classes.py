@@ -9,33 +9,13 @@ from torch.nn import functional as F
 
 import lightning_extend as lx
 from tests import tiny
-
-
-@pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
+from tests.digits import only
+from tests.tiny import accuracy
 
 
 def fit(module, train=None, val=None, **options):
     tiny.trainer(**options).fit(module, train or tiny.loader(*tiny.blobs(160, 4)), val)
     return module
-
-
-def accuracy(model, x, y):
-    return (tiny.run(model, x).argmax(-1) == y).float().mean()
-
-
-def only(data, classes):
-    x, y = data
-    kept = torch.isin(y, torch.tensor(classes))
-    return x[kept], y[kept]
-
-
-def rows_seen(base):
-    """A list that grows by each batch's size, in every copy of the base."""
-    seen = []
-    base[0].register_forward_hook(lambda layer, args, output: seen.append(len(output)))
-    return seen
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -71,7 +51,7 @@ def test_solved_rows_are_the_optimum_of_the_balanced_loss(base):
 
 @pytest.mark.parametrize("options", [{}, {"solver": "gradient"}, {"solver": "gradient", "cache": "dataset"}])
 def test_the_base_runs_once_per_example(base, options):
-    seen = rows_seen(base)
+    seen = tiny.rows_seen(base, "0")
     train, val = tiny.loader(*tiny.blobs(800, 4), shuffle=True), tiny.loader(*tiny.blobs(200, 4, seed=1))
     module = fit(lx.AddClasses(base, ["d"], **options), train, val, max_epochs=5)
     assert 1000 <= sum(seen) < 1060

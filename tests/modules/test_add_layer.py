@@ -14,29 +14,13 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 import lightning_extend as lx
 from lightning_extend.cli import main
 from tests import files, tiny
-
-ADAM = partial(torch.optim.Adam, lr=2e-2)
-
-
-def quadrants(n, seed=0):
-    """No linear model does better than three in four."""
-    x = torch.randn(n, 2, generator=torch.Generator().manual_seed(seed))
-    return x, (x.prod(1) > 0).long()
-
-
-def shallow():
-    return tiny.trained(nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.1), nn.Linear(8, 2)), *quadrants(256), steps=10)
-
-
-def error(model, x, y):
-    return float((tiny.run(model, x).argmax(1) != y).float().mean())
+from tests.modules.growing import ADAM, TRAIN, VAL, error, quadrants, shallow
 
 
 def same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-TRAIN, VAL = tiny.loader(*quadrants(256), shuffle=True), tiny.loader(*quadrants(200, 1), 100)
 X, Y = quadrants(400, 2)
 
 

@@ -8,11 +8,6 @@ import lightning_extend as lx
 from tests import tiny
 
 
-@pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
-
-
 def targets(task, x, y):
     return {
         "regression": (2, torch.stack([1e4 + 300 * x[:, 0], 1e-3 * x[:, 1]], 1)),

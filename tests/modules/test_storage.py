@@ -16,11 +16,6 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
-
-
-@pytest.fixture
 def module(base):
     module = lx.AddClasses(base, ['ré<b>"fund'])
     trainer = tiny.trainer()

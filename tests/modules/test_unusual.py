@@ -14,11 +14,6 @@ import lightning_extend as lx
 from tests import tiny
 
 
-@pytest.fixture
-def base():
-    return tiny.trained(tiny.mlp(), *tiny.blobs(90, 3))
-
-
 def fitted(base, train, val=None, trainer=None, **options):
     module = lx.AddClasses(base, ["d"], **options)
     tiny.trainer(**trainer or {}).fit(module, train, val)

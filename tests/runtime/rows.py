@@ -99,3 +99,12 @@ def weights_by_row(loaded):
         values = [1.0] * len(batch) if batch_weights is None else batch_weights.tolist()
         weights.update(zip(batch.tolist(), values, strict=True))
     return weights
+
+
+class Reloading(L.LightningDataModule):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def train_dataloader(self):
+        return self.make(self.trainer)

@@ -1,52 +1,14 @@
 """A run resumed at an epoch's end gets the batches of the unbroken one."""
 
-import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
-from lightning_extend.runtime.randomness import RANDOM_STATES, reseed, restore_random_state, save_random_state
-from tests import tiny
-from tests.runtime.rows import Noisy, Recorder, Rows, numbers
+from lightning_extend.runtime.randomness import RANDOM_STATES
+from tests.runtime.resuming import Resumable, unbroken_and_resumed
+from tests.runtime.rows import Noisy, Rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
-
-
-class Resumable(Recorder):
-    def on_save_checkpoint(self, checkpoint):
-        save_random_state(self.trainer, checkpoint)
-
-    def on_load_checkpoint(self, checkpoint):
-        restore_random_state(self.trainer, checkpoint)
-
-
-class Made(L.LightningDataModule):
-    """Each request makes a new loader, with a new generator."""
-
-    def __init__(self, make):
-        super().__init__()
-        self.make = make
-
-    def train_dataloader(self):
-        return self.make()
-
-    def val_dataloader(self):
-        return DataLoader(Noisy(4), 4)
-
-
-def unbroken_and_resumed(make, seed=0, kind=Resumable, **options):
-    """The rows of the second and third epoch."""
-
-    def run(seed, path):
-        reseed(seed)
-        module, saver = kind(), ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
-        trainer = tiny.trainer(max_epochs=3, enable_checkpointing=True, callbacks=[saver], **options)
-        trainer.fit(module, Made(make), ckpt_path=path, weights_only=True)
-        return module.seen["train"]
-
-    unbroken = run(seed, None)
-    return numbers(unbroken[len(unbroken) // 3 :]), numbers(run(seed + 100, "saved/epoch=0.ckpt"))
 
 
 def seeded():

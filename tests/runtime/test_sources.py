@@ -2,22 +2,12 @@
 
 import random
 
-import lightning as L
 import pytest
 from torch.utils.data import DataLoader
 
 import lightning_extend as lx
 from lightning_extend.runtime.loaders import Pass, train_loaders
-from tests.runtime.rows import ByEpoch, Rows, Stream, numbers, recorded
-
-
-class Reloading(L.LightningDataModule):
-    def __init__(self, make):
-        super().__init__()
-        self.make = make
-
-    def train_dataloader(self):
-        return self.make(self.trainer)
+from tests.runtime.rows import ByEpoch, Reloading, Rows, Stream, numbers, recorded
 
 
 def read_each(trainer):

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from lightning_extend.solvers.ridge import fit_ridge
 from lightning_extend.solvers.softmax import fit_logistic, fit_softmax
-from tests.solvers.test_solvers import loss, problem, reference
+from tests.solvers.problems import loss, problem, reference
 
 pytestmark = pytest.mark.filterwarnings("error")
 
