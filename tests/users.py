@@ -1,6 +1,7 @@
 """Somebody's own LightningModules, and independent counts, for the monitors' tests."""
 
 import copy
+from collections import defaultdict
 
 import lightning as L
 import torch
@@ -90,3 +91,23 @@ def counted(old, new, y):
 
 def logged(trainer, keys):
     return {key: float(trainer.callback_metrics[key]) for key in keys}
+
+
+def collecting(namespace=L):
+    """A module of that Lightning namespace, whose validation step collects its losses."""
+
+    class Collecting(namespace.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head, self.seen = nn.Linear(8, 8), nn.Linear(8, 4), defaultdict(list)
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self.head(self.body(batch[0])), batch[1])
+
+        def validation_step(self, batch):
+            self.seen["losses"].append(self.training_step(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    return Collecting()

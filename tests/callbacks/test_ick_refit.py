@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 import lightning_extend as lx
 from tests import tiny
 from tests.heads import Classifier, Steps, TwoHeads, changed, data, state
+from tests.users import collecting
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:Checkpoint directory")
 TRAIN, VAL = tiny.blobs(96, 3), tiny.blobs(64, 3, seed=1)
@@ -345,3 +346,19 @@ def test_a_budgets_shift_neither_judges_a_refit_nor_is_lost_to_one():
     found = lx.refit_classifier(model, tiny.loader(x, y), tiny.loader(x, y), apply=False).history[0]
     assert found.before == pytest.approx(unshifted, abs=0.02) and not changed(before, model)
     assert accuracy(tiny.run(model, x), y) < 0.8
+
+
+def test_a_refit_in_double_precision():
+    val = tiny.loader(*tiny.blobs(200, 4, seed=1))
+    refit = lx.ICKRefit("head")
+    tiny.trainer(precision="64-true", callbacks=[refit]).fit(collecting(), val, val)
+    assert refit.result.gain >= 0
+
+
+def test_a_refit_cannot_undo_a_budget():
+    val = tiny.loader(*tiny.blobs(200, 4, seed=1))
+    base = tiny.trained_mlp()
+    module = lx.AddClasses(base, ["d"], max_cannibalisation=0.05)
+    tiny.trainer().fit(module, tiny.loader(*tiny.blobs(80, 4)), val)
+    with pytest.raises(lx.ExtendError, match="budget"):
+        lx.refit_classifier(module.export(), val, val)

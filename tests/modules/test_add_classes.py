@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import lightning_extend as lx
 from tests import tiny
+from tests.classes import add_class
 from tests.digits import only
 from tests.tiny import accuracy
 
@@ -298,3 +299,11 @@ def test_each_test_loader_gets_its_own_figures(base):
         assert trainer.callback_metrics[f"test/{name}/loss"] == pytest.approx(
             float(F.cross_entropy(tiny.run(module, x), y)), rel=1e-4
         )
+
+
+def test_a_users_optimizer_at_an_ordinary_rate_learns_the_class(base):
+    x, y = tiny.blobs(640, 4)
+    module = add_class(
+        base, tiny.loader(x, y), trainer={"max_epochs": 12}, optimizer=lambda p: torch.optim.AdamW(p, 1e-3)
+    )
+    assert accuracy(module, x, y) > 0.9

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
@@ -276,3 +277,11 @@ def test_the_yaml_example():
         "5.inserted_1",
     ]
     assert all(layer.branch[2].weight.any() for layer in module.learned["layers"])
+
+
+def test_growth_logs_its_steps_in_order(base):
+    logger, loaders = CSVLogger("."), [tiny.loader(*tiny.blobs(96, 3, seed=seed)) for seed in (0, 1)]
+    lx.grow(lx.AddLayer(base, "2", force=True), *loaders, steps=2, trainer=lambda: tiny.trainer(logger=logger))
+    header, *rows = (line.split(",") for line in open(logger.experiment.metrics_file_path).read().split())  # noqa: PTH123, SIM115
+    steps = [int(row[header.index("step")]) for row in rows]
+    assert steps == sorted(steps) and steps[-1] >= 6

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+import torchvision
 from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
@@ -110,3 +112,11 @@ def test_io_overrides_the_rules_and_errors_name_the_field(base):
     module = lx.AddOutput(base, extension=lx.Head("0"), io=lx.ModelIO(inputs=2, target=0))
     tiny.trainer().fit(module, batches)
     assert torch.allclose(module(x).new[:, 0], x[:, 0], atol=0.05)
+
+
+def test_a_concatenated_map_is_not_taken_for_channels_last():
+    base = torchvision.models.DenseNet(8, (2, 2), 16, num_classes=3)
+    module = lx.AddOutput(
+        base, np.int64(2), extension=lx.Head("features.denseblock1"), example=torch.randn(2, 3, 32, 32)
+    )
+    assert module.extension.out.in_features == 16 + 2 * 8

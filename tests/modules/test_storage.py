@@ -11,6 +11,7 @@ from torch import nn
 
 import lightning_extend as lx
 from tests import tiny
+from tests.classes import add_class
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -203,3 +204,17 @@ def test_stored_files_go_on_refusing_a_base_that_computes_something_else(path):
     base[1][1] = nn.Tanh()
     with pytest.raises(lx.ExtendError, match="not the one"):
         lx.load(path, base)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "saver"),
+    [
+        ({"max_epochs": 10}, {"every_n_epochs": 2}),
+        ({"max_epochs": 10}, {"every_n_train_steps": 10}),
+        ({"max_steps": 100, "val_check_interval": 20, "check_val_every_n_epoch": None}, {"monitor": "val/loss"}),
+    ],
+)
+def test_a_solved_fit_is_saved_at_any_interval(base, trainer, saver):
+    saver, train, x = ModelCheckpoint(".", **saver), tiny.loader(*tiny.blobs(80, 4)), torch.randn(9, 8)
+    module = add_class(base, train, train, trainer | {"callbacks": [saver], "enable_checkpointing": True})
+    assert torch.equal(lx.load(saver.best_model_path, base)(x), module(x))
