@@ -30,6 +30,15 @@ class AdditionFit(Fit):
         self.learner = learner(self.forward, data)
         self._calibrated_for: str | None = None  # A hash of the weights that the calibration is of.
 
+    def resume(self, checkpoint: dict[str, Any]) -> None:
+        super().resume(checkpoint)
+        if self.state.fitted and self.state.solved == self.takes_steps:
+            saved, own = ("solved", "takes gradient steps") if self.takes_steps else ("trained by steps", "is solved")
+            raise ExtendError(
+                f"The checkpoint was {saved}, and this module {own}, so it cannot resume that run. Give it the same "
+                "solver=, lr= and optimizer=, or open the checkpoint with lx.load and fit that."
+            )
+
     def protected_outputs(self) -> Mapping[str, Tensor]:
         if not self.goal.freezes:
             return {}
@@ -48,7 +57,7 @@ class AdditionFit(Fit):
         return AdditionEvaluation(self.data.reader, self.forward)
 
     def end_evaluation(self, evaluation: AdditionEvaluation) -> None:
-        self.forward.batches.end_epoch()
+        self.forward.batch_cache.end_epoch()
 
     def settle(self) -> bool:
         self.calibrate()

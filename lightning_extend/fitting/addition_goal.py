@@ -211,6 +211,7 @@ class AdditionGoal(Goal):
         if probes or not state.built:
             with isolate_rng():
                 return self.build(state, inputs)
+        state = replace(state, original=copy.copy(state.original))  # A checkpoint may give it other class names.
         model: Any
         if self.is_exact:
             shared = {id(tensor): tensor for tensor in named_tensors(state.model.base).values()}

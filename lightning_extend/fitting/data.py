@@ -48,7 +48,7 @@ class Batch:
         return self.target
 
     def example_weights(self) -> Tensor:
-        return torch.ones(self.inputs.size) if self.weights is None else self.weights.float()
+        return torch.ones(self.inputs.size, dtype=torch.float32) if self.weights is None else self.weights.float()
 
     def only(self, kept: Tensor) -> Iterator["Batch"]:
         """The batch with those examples alone. Nothing if there are none."""

@@ -28,7 +28,7 @@ class Fit(ABC):
 
     Attributes:
         checkpoint: The one that it resumes from.
-        started: Whether it has met the data, and training has not ended since.
+        is_ready: Whether it has met the data, and the training that follows has not ended.
     """
 
     takes_steps = True
@@ -36,7 +36,7 @@ class Fit(ABC):
     def __init__(self, state: ModelState, data: TrainingData) -> None:
         self.state, self.data, self.trainer = state, data, data.trainer
         self.checkpoint: dict[str, Any] | None = None
-        self.started = False
+        self.is_ready = False
         self.losses = MeanLosses()
         self.undo = ExitStack()
         self._guard: Guard | None = None
@@ -67,7 +67,7 @@ class Fit(ABC):
             self.check_guard()
             with self.data.blaming_limits():
                 self.meet_data()
-        self.started = True
+        self.is_ready = True
 
     @abstractmethod
     def meet_data(self) -> None: ...
@@ -111,15 +111,14 @@ class Fit(ABC):
     def end_training(self) -> None:
         self.settle()
         self.check_guard()
-        self.state.fitted, self.started = True, False
+        self.state.fitted, self.is_ready = True, False
 
     def end(self) -> None:
         """The Trainer has finished, and the model is back on the CPU."""
-        if not self.started or not self.takes_steps:
-            return
-        if self.checkpoint is not None:  # It resumed a run that had no epoch left.
+        took_no_step = self.is_ready and self.takes_steps
+        if took_no_step and self.checkpoint is not None:  # It resumed a run that had no epoch left.
             self.settle()
-        else:
+        elif took_no_step:
             self.state.fitted = self._was_fitted
 
     def summary(self) -> list[Result]:

@@ -51,7 +51,7 @@ class FixedData:
         self.spot_check()
 
     def _note(self, batch: Batch, indices: list[int]) -> None:
-        rows = self.forward.rows
+        rows = self.forward.row_cache
         keys = rows.keys(batch.host)
         # A step rebuilds the mask from the lengths, so only plain right padding will do.
         is_plain = batch.host.mask is None or rows.rowwise.drops_padding(batch.host)
@@ -97,7 +97,7 @@ class FixedData:
         return None if batch is None else (batch, self.forward.frozen(batch))
 
     def _cached(self, indices: list[int]) -> tuple[Batch, Frozen] | None:
-        cache, device = self.forward.rows, self.trainer.strategy.root_device
+        cache, device = self.forward.row_cache, self.trainer.strategy.root_device
         if any(index not in self._known for index in indices):
             return None
         keys, targets = zip(*(self._known[index] for index in indices), strict=True)
@@ -111,7 +111,7 @@ class FixedData:
         real = torch.arange(width) < torch.tensor(lengths)[:, None]
         inputs = Inputs((), {"attention_mask": real.to(device, non_blocking=True)} if width else {})
         target = torch.stack(targets).to(device, non_blocking=True)
-        return Batch(inputs, inputs, target), self.forward.training.unpack(flat)
+        return Batch(inputs, inputs, target), self.forward.train_halves.unpack(flat)
 
     def _load(self, indices: list[int]) -> Batch | None:
         raw = load_rows(self.loader, indices, self.trainer)

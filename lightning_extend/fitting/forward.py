@@ -32,11 +32,11 @@ class CachedForward:
 
     def __init__(self, goal: AdditionGoal, state: ModelState) -> None:
         self.goal, self.state, self.addition = goal, state, state.addition
-        self.training = Halves(state.original, state.model, goal.needs_old or goal.distills, for_training=True)
-        self.validation = Halves(state.original, state.model, state.scored and goal.freezes, for_training=False)
+        self.train_halves = Halves(state.original, state.model, goal.needs_old or goal.distills, for_training=True)
+        self.val_halves = Halves(state.original, state.model, state.scored and goal.freezes, for_training=False)
         self.store = Store(goal.memory)
-        self.rows = RowCache(self.training.first, self.store, on=False)
-        self.batches = BatchCache(self.validation.first, self.store, on=False)
+        self.row_cache = RowCache(self.train_halves.first, self.store, on=False)
+        self.batch_cache = BatchCache(self.val_halves.first, self.store, on=False)
         self.adapted = Rowwise(_AdaptedPath(self.addition), learns=True)
 
     def speed_up(self, batch: Batch, keep_rows: bool) -> None:
@@ -44,34 +44,34 @@ class CachedForward:
         goal, state = self.goal, self.state
         if not goal.cache:
             return
-        self.batches.on = goal.freezes
-        if not goal.freezes and not self.training.needs_old:
+        self.batch_cache.on = goal.freezes
+        if not goal.freezes and not self.train_halves.needs_old:
             return
         checked = Halves(state.original, state.model, state.scored, for_training=True)
         masks_padding = self.addition.extension.masks_padding or not goal.freezes
-        self.rows.verify(state.original, batch.inputs, checked.first, masks_padding)
-        self.rows.on = self.rows.on and keep_rows
+        self.row_cache.verify(state.original, batch.inputs, checked.first, masks_padding)
+        self.row_cache.on = self.row_cache.on and keep_rows
         # On a GPU, reading the rows' lengths in each step would wait for it.
-        may_regroup = self.rows.rowwise.apart and batch.inputs.tensors[0].is_cpu
+        may_regroup = self.row_cache.rowwise.apart and batch.inputs.tensors[0].is_cpu
         if isinstance(self.addition.extension, Adapted) and goal.freezes and may_regroup:
-            features = self.training.unpack(self.training.first(state.fresh_example())).features
+            features = self.train_halves.unpack(self.train_halves.first(state.fresh_example())).features
             self.adapted.verify(state.model, _with_recorded(state.fresh_example(), features), self.adapted.work, True)
 
     def frozen(self, batch: Batch) -> Frozen:
         """The frozen half of a training batch."""
-        has_work = self.goal.freezes or self.training.needs_old
-        return self.training.unpack(self.rows(batch.inputs, batch.host) if has_work else [])
+        has_work = self.goal.freezes or self.train_halves.needs_old
+        return self.train_halves.unpack(self.row_cache(batch.inputs, batch.host) if has_work else [])
 
     def scores(self, inputs: Inputs, frozen: Frozen) -> Scores:
         """The half that learns."""
-        prepared, old = self.training.current(inputs, frozen, self.state.scored)
+        prepared, old = self.train_halves.current(inputs, frozen, self.state.scored)
         packed = _with_recorded(inputs, prepared.features)
         return Scores(self.addition.score(self.adapted(packed, packed), inputs.mask), old, frozen.old)
 
     def served(self, batch: Batch) -> Served:
         """What the model gives for a held-out batch, bit for bit."""
-        frozen = self.validation.unpack(self.batches(batch.inputs, batch.host))
-        return self.validation.second(batch.inputs, frozen, self.state.scored)
+        frozen = self.val_halves.unpack(self.batch_cache(batch.inputs, batch.host))
+        return self.val_halves.second(batch.inputs, frozen, self.state.scored)
 
     def distillation(self, scores: Scores, inputs: Inputs) -> Tensor | float:
         goal, classifier = self.goal, self.state.original.classifier

@@ -15,7 +15,7 @@ from .state import ModelState
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Goal(ABC):
-    """A module's arguments, and the structure that they call for. Each method leaves the state that it is given."""
+    """A module's arguments, and the structure that they call for."""
 
     task: Task
     trainable: str
@@ -44,7 +44,7 @@ class Goal(ABC):
 
     @abstractmethod
     def rebuild(self, state: ModelState, description: dict[str, Any]) -> ModelState:
-        """A state of the described structure: ``state`` itself, brought up to date, if its parameters already fit."""
+        """A state of the described structure. If the parameters of ``state`` fit, it is changed in place."""
 
     @abstractmethod
     def check_ready(self, state: ModelState) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import ExtendError
 from ..extensions.adapted import Adapted
+from ..graph.modes import full_precision
 from ..logs import give_up
 from ..runtime.fit_loop import temporarily
 from ..runtime.loaders import ranks_have_own_rows
@@ -49,7 +50,7 @@ class GradientFit(AdditionFit):
         with self.aside(), torch.enable_grad():
             scores = self.forward.scores(state.fresh_example(), self.forward.frozen(Batch(example, example, None)))
             total = scores.new.sum()
-            if self.forward.training.needs_old and scores.old is not None:
+            if self.forward.train_halves.needs_old and scores.old is not None:
                 total = total + scores.old.sum()
         if total.requires_grad:
             total.backward()
@@ -86,7 +87,7 @@ class GradientFit(AdditionFit):
         forward.store.spills = not data.is_endless
         sample = take_sample(forward, data)
         if not state.fitted:
-            with torch.autocast(sample.features[0].device.type, enabled=False):
+            with full_precision(sample.features[0]):
                 self.addition.extension.adapt(sample.features, sample.mask)
         self._anchor = ANCHOR * sample.power
 
@@ -121,7 +122,7 @@ class GradientFit(AdditionFit):
 
     def _cached(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Fills the cache on the way. In a scan's fixed order a row has the same bits after a resume."""
-        rows = self.forward.rows
+        rows = self.forward.row_cache
         for batch in batches:
             if rows.on and not rows.full:
                 rows(batch.inputs, batch.host)
@@ -129,7 +130,7 @@ class GradientFit(AdditionFit):
 
     def _share_between_ranks(self) -> None:
         """Gives each rank what the others extracted, because the next shuffle deals the rows out anew."""
-        trainer, rows = self.trainer, self.forward.rows
+        trainer, rows = self.trainer, self.forward.row_cache
         if trainer.world_size == 1 or ranks_have_own_rows(self.data.loader, trainer):
             return
         own_blocks = rows.blocks() if rows.on else iter(())
@@ -174,7 +175,7 @@ class GradientFit(AdditionFit):
         return self.forward.adapted.kernels()
 
     def end_epoch(self) -> dict[str, float]:
-        self.forward.rows.end_epoch()
+        self.forward.row_cache.end_epoch()
         self.forward.store.spills = True
         if self.state.budget is not None and not self.trainer.enable_validation:
             self.calibrate()  # No validation has, and a checkpoint may follow.

@@ -33,7 +33,7 @@ def take_sample(forward: CachedForward, data: TrainingData) -> Sample:
     power, count = 0.0, 0
     for batch in data.scan("Sampling", shard=False, shuffle=True):
         inputs, frozen = batch.inputs, forward.frozen(batch)
-        prepared = forward.training.current(inputs, frozen, scored=False)[0]
+        prepared = forward.train_halves.current(inputs, frozen, scored=False)[0]
         features = forward.addition.read(prepared.features, inputs)
         check_finite(features, count)
         parts.append((features, inputs.mask))
@@ -42,7 +42,7 @@ def take_sample(forward: CachedForward, data: TrainingData) -> Sample:
             old_scores.append(torch.stack([old.amax(1), old.mean(1)], 1).float())
         if frozen.hidden is not None:
             power = float(real_rows(frozen.hidden, inputs.mask).float().square().mean())
-        shapes.add(None if forward.rows.rowwise.drops_padding(batch.host) else inputs.tensors[0].shape[1:])
+        shapes.add(None if forward.row_cache.rowwise.drops_padding(batch.host) else inputs.tensors[0].shape[1:])
         count += inputs.size
         if count >= wanted or len(parts) * sum(x.nbytes for x in features) >= BYTES:
             break

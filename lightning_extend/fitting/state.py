@@ -1,7 +1,7 @@
 """All that a module holds and a fit can change. A fit works on a draft of it, which replaces it on success."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from ..analysis.probe import ProbeResult
 from ..analysis.traffic import TrafficTaken
 from ..batches import Inputs
 from ..errors import ExtendError
+from ..graph.modes import private_copy
 from ..model.addition import Addition
 from ..reporting.result import Result
 
@@ -68,6 +69,11 @@ class ModelState:
         """What the fit found out, to be logged and printed when it ends."""
         containment = self.containment if self.containment and self.containment.matters else None
         return [result for result in (self.budget, containment, self.growth) if result is not None]
+
+    def private_copy(self) -> Self:
+        """A state that shares no tensor with this one."""
+        copies: Any = private_copy(nn.ModuleList([self.original, self.model, self.learned]))
+        return replace(self, original=copies[0], model=copies[1], learned=copies[2])
 
     def fresh_example(self) -> Inputs:
         """A copy, as a base may edit its inputs."""

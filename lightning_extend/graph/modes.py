@@ -1,7 +1,7 @@
 """Copies of a model, and its mode and device."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import torch
@@ -59,10 +59,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:
-    """Switches autocast off on the tensor's device. If it is off already, an exported graph shows nothing."""
-    kind = like.device.type
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+@contextmanager
+def full_precision(like: torch.Tensor) -> Iterator[None]:
+    """Switches autocast off on the tensor's device, and makes float32 the default, which a -true precision changes.
+
+    If both hold already, an exported graph shows nothing.
+    """
+    with ExitStack() as stack:
+        if torch.is_autocast_enabled(like.device.type):
+            stack.enter_context(torch.autocast(like.device.type, enabled=False))
+        if torch.get_default_dtype() != torch.float32:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+        yield
 
 
 def device_of(model: nn.Module) -> torch.device:

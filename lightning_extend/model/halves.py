@@ -44,9 +44,9 @@ class Halves:
         self.base_trains = trainable == "all"
         self.classifier = model.classifier.name if model.classifier and trainable == "classifier" else None
         self.needs_old = needs_old or self.classifier is not None
-        self.competes = bool(self.addition.classifier_taps)
+        self.is_contained = bool(self.addition.classifier_taps)
         # Containment reads the classifier's input, which the default extension has prepared already.
-        self.keeps_classifier_input = self.competes and not self.addition.reads_classifier_input
+        self.keeps_classifier_input = self.is_contained and not self.addition.reads_classifier_input
 
         self.taps: list[str] = []
         if not self.base_trains:
@@ -89,7 +89,7 @@ class Halves:
         old = features.pop() if self.needs_old and features else None
         hidden = features.pop() if self.classifier is not None else None
         classifier_input = None
-        if self.competes and not self.base_trains:
+        if self.is_contained and not self.base_trains:
             classifier_input = features.pop() if self.keeps_classifier_input else features[0]
         return Frozen(features, classifier_input, hidden, old)
 
@@ -100,7 +100,7 @@ class Halves:
         """
         if self.base_trains:
             earlier, found = self.model.run_earlier(inputs, self.addition.classifier_taps)
-            classifier_input = self.addition.classifier_input(found, inputs.mask) if self.competes else None
+            classifier_input = self.addition.classifier_input(found, inputs.mask) if self.is_contained else None
             old = self.model.io.get_scores(earlier) if scored else None
             return Prepared(self.addition.features(found, inputs.mask), classifier_input), old
         prepared = Prepared(frozen.features, frozen.classifier_input)

@@ -18,8 +18,8 @@ from ..extensions.extension import Extension
 from ..fitting.addition_goal import CacheMode, Solver, extendable
 from ..fitting.classes.goal import ClassGoal
 from ..fitting.classes.held_out import HeldOut
-from ..fitting.classes.labels import LabelLearner
 from ..fitting.classes.learner import ClassLearner
+from ..fitting.classes.multilabel import MultilabelLearner
 from ..fitting.classes.names import check_new_names, name_old_classes
 from ..fitting.classes.problem import ClassProblem
 from ..fitting.data import BatchReader, TrainingData
@@ -131,7 +131,7 @@ class AddClasses(ExtendModule):
 
     def new_fit(self, draft: ModelState, data: TrainingData) -> Fit:
         kind = SolvedFit if self.goal.solves(draft, self.lr) else GradientFit
-        return kind(self.goal, draft, data, ClassLearner if self.goal.task.competes else LabelLearner)
+        return kind(self.goal, draft, data, ClassLearner if self.goal.task.competes else MultilabelLearner)
 
     def new_evaluation(self, reader: BatchReader) -> AdditionEvaluation:
         forward = CachedForward(self.goal, self.state)

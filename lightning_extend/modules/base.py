@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -28,22 +28,15 @@ from ..model.behaviour import check_behaviour
 from ..model.identity import fingerprint
 from ..reporting.result import Result
 from ..reporting.terminal import show
+from ..runtime.failure import AfterFailure
 from ..runtime.fit_loop import has_validation_data
 from ..runtime.internals import averaged_module, callbacks_of, logs_this_step, running_loaders
 from ..runtime.publishing import publish
 from ..runtime.randomness import restore_random_state, save_random_state
-from ..runtime.settings import refuse_settings, refuse_sharding
+from ..runtime.settings import CASTS, refuse_settings, refuse_sharding
 from ..torch_internals import EXTRA_STATE_KEY, ConversionHook, convert_tensors
 from .given_base import GivenBase
 from .saving import Saved, check_weights, describe_io
-
-
-class _AbandonOnError(Callback):
-    """Lightning calls no hook of the module after an error or Ctrl-C."""
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(pl_module, ExtendModule):
-            pl_module.abandon_fit()
 
 
 class ExtendModule(LightningModule, ConversionHook):
@@ -164,7 +157,7 @@ class ExtendModule(LightningModule, ConversionHook):
             follow_device(model)
 
     def _models(self) -> list[nn.Module]:
-        return list(dict.fromkeys([self._state.original, self._state.model, self.original, self.model]))
+        return [self.original, self.model] if self.state.built else [self.original]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_state": self.state, "_fit": None, "_evaluation": None}
@@ -189,7 +182,7 @@ class ExtendModule(LightningModule, ConversionHook):
     # A fit, in the order of Lightning's hooks.
 
     def configure_callbacks(self) -> list[Any]:
-        self.abandon_fit()  # An error may have kept even the callback from running.
+        self.abandon_fit()  # The Tuner sets all callbacks aside, so an error in its sweep reaches none of ours.
         # This is the last hook before Lightning would warn of a validation_step that has no loader.
         vars(self).pop("validation_step", None)
         if self.trainer.state.fn == "fit" and not has_validation_data(self.trainer):
@@ -198,8 +191,9 @@ class ExtendModule(LightningModule, ConversionHook):
         if any(isinstance(callback, WeightAveraging) for callback in callbacks):
             # It takes configure_model for a sign of sharding. Here that hook only builds the new part.
             warnings.filterwarnings("ignore", "You're using the WeightAveraging callback with a model that overrides")
-        if not any(isinstance(callback, _AbandonOnError) for callback in callbacks):
-            callbacks.append(_AbandonOnError())
+        if self.trainer.state.fn == "fit":
+            AfterFailure.remove_from(self.trainer)
+            callbacks_of(self.trainer).insert(0, AfterFailure(self.abandon_fit))
         return []
 
     def setup(self, stage: str) -> None:
@@ -221,14 +215,26 @@ class ExtendModule(LightningModule, ConversionHook):
         if trainer.state.fn != "fit" or self._fit is not None:  # WeightAveraging calls this hook too, before setup.
             return
         self._refuse_settings()
+        if self.goal.freezes:
+            self.given_base.check_unchanged(self._state)
         # Lightning makes the Trainer's device torch's default here, and a DataLoader cannot start under that.
         with torch.device("cpu"):
-            trainer.precision_plugin.convert_module(self.to(trainer.strategy.root_device))
-            data = TrainingData(BatchReader(trainer, self.io, self.original))
+            start = self._state_on_device()
+            data = TrainingData(BatchReader(trainer, self.io, start.original))
             self.given_base.check_independent(data.first.inputs)
-            draft = self.goal.draft(self._state, data)
+            draft = self.goal.draft(start, data)
             self._note_behaviour(draft)
             self._begin_fit(draft, data)
+
+    def _state_on_device(self) -> ModelState:
+        trainer, device = self.trainer, self.trainer.strategy.root_device
+        if self.goal.freezes or trainer.precision not in CASTS:
+            self.to(device)
+            return self._state
+        state = self._state.private_copy()  # A cast could not be undone if the fit failed.
+        for model in (state.original, state.model):
+            trainer.precision_plugin.convert_module(model).to(device)
+        return state
 
     def _begin_fit(self, draft: ModelState, data: TrainingData) -> None:
         self._fit = self.new_fit(draft, data)
@@ -262,7 +268,7 @@ class ExtendModule(LightningModule, ConversionHook):
                     average.load_state_dict(self.state_dict())
 
     def on_train_start(self) -> None:
-        if not self.running_fit.started:  # The Tuner trains from a callback's on_fit_start, which comes before ours.
+        if not self.running_fit.is_ready:  # The Tuner trains from a callback's on_fit_start, which comes before ours.
             self.running_fit.start()
         self.running_fit.start_training()
 
@@ -317,6 +323,7 @@ class ExtendModule(LightningModule, ConversionHook):
         if self._fit_has_ended:
             self._state = self.running_fit.state  # This one assignment commits the fit.
         self.abandon_fit()
+        AfterFailure.remove_from(self.trainer)
 
     def abandon_fit(self) -> None:
         """Drops the running fit, if there is one, with its draft and its changes to the Trainer."""

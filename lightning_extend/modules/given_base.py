@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..batches import Inputs, ModelIO
 from ..errors import OutputMovedError, listing
@@ -49,9 +49,14 @@ class GivenBase:
         """Before the copy first runs: it must not reach the caller's layers by a route that copying missed."""
         network = self.callers_own()
         if network is not None and not self._is_independent:
+            example = inputs.example().map(self._as_the_copy_takes)
             with blaming_inputs():
-                check_independent(self.copy, network, inputs.example().map(lambda x: x.to(device_of(self.copy))))
+                check_independent(self.copy, network, example)
             self._is_independent = True
+
+    def _as_the_copy_takes(self, x: Tensor) -> Tensor:
+        """The Trainer may have cast the batch for a draft of another dtype."""
+        return x.to(device_of(self.copy), self.dtype if x.is_floating_point() else x.dtype)
 
     def describe_behaviour(self, example: Inputs, taps: list[str]) -> dict[str, Any] | None:
         if isinstance(self.copy, ExtendedModel):  # The taps are layers of the network inside it.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from ..errors import ExtendError
+from ..graph.modes import full_precision
 
 CHUNK = 2**20  # A chunk of so many numbers stays in a CPU's cache between the forward and the backward product.
 GPU_CHUNKS = 32  # A GPU takes so many of those at once.
@@ -170,7 +171,7 @@ def solving(features: Tensor, l2: float | None) -> Iterator[None]:
     """Full precision and ordinary tensors, whatever mode the caller is in."""
     if l2 is not None and not 0 <= l2 < float("inf"):
         raise ExtendError(f"l2 is {l2}. Give a penalty of zero or more, or None to cross-validate it.")
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(features.device.type, enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), full_precision(features):
         yield
 
 

@@ -71,7 +71,7 @@ def test_augmentation_switches_the_cache_off_and_is_caught_under_dataset():
 
     class Watch(L.Callback):
         def on_train_epoch_end(self, trainer, module):
-            kept.append(len(module.running_fit.forward.rows.entries))
+            kept.append(len(module.running_fit.forward.row_cache.entries))
 
     cached = fit(base, train, trainer={"callbacks": [Watch()]})
     assert kept[0] >= 640 and kept[1:] == [0, 0, 0]
@@ -161,12 +161,14 @@ def test_another_tap_of_the_same_width_meets_no_stored_activation():
 
 
 def test_nothing_outlives_a_fit():
-    """So a later change of data, precision or weights meets no stored activation."""
+    """So a later change of data or precision meets no stored activation."""
     base, train = tiny.mlp().eval(), DataLoader(Reads(), 32)
+    seen = counted(base, "0")
     modules = [fit(base, train, epochs=1, cache=cache) for cache in ("auto", False)]
     for module in modules:
-        module.network[0].weight.data.mul_(2)
+        seen.clear()
         tiny.trainer(max_epochs=2, precision="bf16-mixed").fit(module, train)
+        assert sum(seen) >= len(train.dataset)
     assert agree(*modules, torch.randn(9, 8), 5e-2)
 
 

@@ -194,3 +194,13 @@ def test_validation_holds_nothing_that_is_quadratic_in_the_classes():
     with Largest() as largest:
         trainer.validate(module, tiny.loader(x, y), verbose=False)
     assert 32 * 20_000 <= largest.numbers <= 64 * 20_001
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)])
+@pytest.mark.parametrize(("old_rows", "options"), [(True, {}), (False, {"may_take": [0, 1, 2]}), (True, GRADIENT)])
+def test_a_base_of_another_dtype_gains_the_same_class_at_its_own_precision(base, precision, dtype, old_rows, options):
+    (x, y), (test, truth) = users.overlapping(1200), users.overlapping(4000, seed=1)
+    train = tiny.loader(x, y) if old_rows else tiny.loader(x[y == 3], y[y == 3])
+    usual = rates(fitted(lx.AddClasses(base, ["d"], **options), train), test, truth)
+    module = fitted(lx.AddClasses(copy.deepcopy(base).to(dtype), ["d"], **options), train, precision=precision)
+    assert rates(module, test.to(dtype), truth) == pytest.approx(usual, abs=0.04)

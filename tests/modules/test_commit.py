@@ -79,6 +79,53 @@ def test_an_error_or_ctrl_c_at_any_point_leaves_the_module_as_it_was(base, kind,
         assert everything(module) == before, hook
 
 
+def test_every_callback_hears_of_a_failure_once_and_sees_the_draft_even_if_one_fails_too(base):
+    heard, module = [], fitted(KINDS["all"](base))
+    before = everything(module)
+    listener = LambdaCallback(on_exception=lambda *args: heard.append(everything(module) != before))
+    for more, error in (([], OSError), ([raising("on_exception", KeyError())], KeyError)):
+        trainer = tiny.trainer(callbacks=[raising("on_train_end", OSError()), listener, *more])
+        given = list(trainer.callbacks)
+        with pytest.raises(error):
+            trainer.fit(module, *loaders())
+        assert everything(module) == before and trainer.callbacks == given
+    assert heard == [True, True]
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_a_failed_fit_at_another_precision_casts_nothing(base, precision):
+    module = fitted(KINDS["all"](base))
+    before = everything(module)
+    with pytest.raises(OSError):
+        fitted(module, precision=precision, callbacks=[raising("on_train_end", OSError())])
+    assert everything(module) == before and module(X).dtype == torch.float32
+    fitted(module, precision=precision).save("saved")
+    assert lx.load("saved", base).fitted
+
+
+def test_a_checkpoint_of_the_other_kind_of_fit_is_refused_and_renames_nothing(base):
+    trainer = tiny.trainer()
+    trainer.fit(lx.AddClasses(base, ["d"], class_names=list("xyz"), solver="gradient"), *loaders())
+    trainer.save_checkpoint("steps.ckpt")
+    module = fitted(lx.AddClasses(base, ["d"], class_names=list("abc")))
+    with pytest.raises(lx.ExtendError, match="cannot resume that run"):
+        tiny.trainer(max_epochs=2).fit(module, *loaders(), ckpt_path="steps.ckpt")
+    assert module.class_names == module.export().class_names == list("abcd")
+
+
+def test_steps_after_a_solved_fit_against_one_old_class_start_afresh(base):
+    x, y = tiny.blobs(400, 4)
+    train, options = tiny.loader(x[y >= 2], y[y >= 2]), {"may_take": [0, 1]}
+    module, fresh = lx.AddClasses(base, ["d"], **options), lx.AddClasses(base, ["d"], lr=1e-2, **options)
+    tiny.trainer().fit(module, train)
+    assert module.addition.containment.relative
+    module.lr = 1e-2
+    for each in (module, fresh):
+        tiny.trainer(max_epochs=10).fit(each, train)
+    assert torch.equal(*(tiny.run(each, x).argmax(1) for each in (module, fresh)))
+    assert (tiny.run(module, x[y == 3]).argmax(1) == 3).float().mean() > 0.8
+
+
 def test_a_loader_that_breaks_leaves_the_budget_and_its_shift(base):
     class Breaking(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
@@ -260,7 +307,7 @@ def test_changed_frozen_weights_show_as_drift_and_do_not_ship(base, change):
     change(module)
     tiny.trainer(callbacks=[drift]).validate(module, tiny.loader(x, y, 64), verbose=False)
     assert drift.result.max == (tiny.run(module, x)[:, :3] - tiny.run(own, x)).abs().max() > 0
-    for ship in (lambda: module.save("saved"), module.export):
+    for ship in (lambda: module.save("saved"), module.export, lambda: fitted(module)):
         with pytest.raises(lx.OutputMovedError, match="edited or cast"):
             ship()
     del own

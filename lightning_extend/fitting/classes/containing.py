@@ -31,12 +31,12 @@ def lift(margins: Tensor) -> float:
     return max(0.0, LEAD - float(margins.min()))
 
 
-class ContainmentFit:
+class ContainmentBuilder:
     """Decides from the counts whether the classes need regions, and then fills the addition's ``Containment``."""
 
     def __init__(self, problem: ClassProblem, counts: ClassCounts) -> None:
         self.problem, self.counts = problem, counts
-        extension, few = problem.addition.extension, bool((counts.examples[counts.old :] < ENOUGH).any())
+        extension, few = problem.addition.extension, bool((counts.examples[counts.num_old :] < ENOUGH).any())
         linear = type(extension) is Head and not extension.hidden and "knee" not in extension.plan
         self.needs_regions = few or not linear or not bool(counts.defended().all())
         self.relative = False  # A solver sets it.
@@ -54,12 +54,12 @@ class ContainmentFit:
     @property
     def for_rarity(self) -> float:
         """The change of log-odds from equal classes, which the fit assumes, to the classes' ``share`` of traffic."""
-        share, new = self.problem.goal.share, self.problem.new
-        return 0.0 if share is None else -math.log(share / (1 - new * share) * self.counts.old)
+        share, new = self.problem.goal.share, self.problem.num_new
+        return 0.0 if share is None else -math.log(share / (1 - new * share) * self.counts.num_old)
 
     def fit(self, sample: ClassSample | None) -> None:
         """Without regions it needs no sample."""
-        problem, new = self.problem, self.problem.new
+        problem, new = self.problem, self.problem.num_new
         classifier, site = problem.model.classifier, problem.addition.layout.classifier_input
         assert classifier is not None and site is not None
         shape = {"classes": new, "old": classifier.classes, "width": site["width"], "relative": self.relative}
@@ -84,9 +84,9 @@ class ContainmentFit:
 
     def regions_of(self, sample: ClassSample) -> Regions:
         """The new classes' regions, on the host."""
-        features, labels, old = sample.classifier_input.float(), sample.y, self.counts.old
+        features, labels, old = sample.classifier_input.float(), sample.y, self.counts.num_old
         weight, bias = rows_of(self.problem.model.final_layer, features)
-        regions = Regions(self.problem.new, len(weight), self._rank(sample), features.shape[1])
+        regions = Regions(self.problem.num_new, len(weight), self._rank(sample), features.shape[1])
         new, usual = labels >= old, None
         if (self.counts.examples[old:] < ENOUGH).any():
             usual = usual_pair_distance(features[~new], labels[~new], sample.keys[~new])
@@ -98,7 +98,7 @@ class ContainmentFit:
         return regions
 
     def _fit_regions(self, fitted: Containment, sample: ClassSample) -> None:
-        features, labels, old = sample.classifier_input.float(), sample.y, self.counts.old
+        features, labels, old = sample.classifier_input.float(), sample.y, self.counts.num_old
         fitted.regions = regions = self.regions_of(sample)
         self._members = features[labels >= old], labels[labels >= old] - old
         if fitted.native:
@@ -109,7 +109,7 @@ class ContainmentFit:
                 fitted.row_weight[column], fitted.row_bias[column] = row
 
     def _rank(self, sample: ClassSample) -> int:
-        return rank_for(int(sample.y.bincount()[self.counts.old :].max()), sample.classifier_input.shape[1])
+        return rank_for(int(sample.y.bincount()[self.counts.num_old :].max()), sample.classifier_input.shape[1])
 
     @property
     def needs_strays(self) -> bool:
@@ -122,16 +122,19 @@ class ContainmentFit:
 
         ``margins`` are each new class's lead over the old scores on training rows, before any lowering.
         """
-        old, step = self.counts.old, margins.numel() // MARGINS + 1
+        old, step = self.counts.num_old, margins.numel() // MARGINS + 1
         margins, labels = margins[::step].float(), labels[::step]
         self._own_leads = [margins[labels == old + column, column] for column in range(margins.shape[1])]
         margins = margins - self.for_rarity
         sizes = labels.bincount(minlength=len(self.counts.names))
-        won = torch.zeros(len(sizes), margins.shape[1]).index_add_(0, labels, (margins > 0).float()) / sizes[:, None]
+        won = (
+            margins.new_zeros(len(sizes), margins.shape[1]).index_add_(0, labels, (margins > 0).float())
+            / sizes[:, None]
+        )
         lost, recall = won[:old], won[old:].diagonal()
         confused = (lost >= NOTICED) & (lost >= NEARLY * recall) & (sizes[:old, None] >= FEWEST_ROWS)
         confused[list(self.counts.may_take)] = False
-        lowered, self._inseparable = torch.zeros(margins.shape[1]), {}
+        lowered, self._inseparable = margins.new_zeros(margins.shape[1]), {}
         for victim, column in confused.nonzero().tolist():
             needed = margins[labels == victim, column].quantile(1 - LEFT, interpolation="higher") + 1e-2
             if needed > lowered[column]:
@@ -154,7 +157,7 @@ class ContainmentFit:
 
     def _finds(self) -> list[float | None]:
         """For each class, a share of its training rows that it finds at most. None where that is not known."""
-        addition, new = self.problem.addition, self.problem.new
+        addition, new = self.problem.addition, self.problem.num_new
         if not self._own_leads:
             return [None] * new
         withheld, shift = addition.withheld.detach().cpu().expand(new), float(addition.calibration.shift.detach())
@@ -166,10 +169,10 @@ class ContainmentFit:
         return [None if share.isnan() else float(share) for share in shares]
 
     def result(self, traffic: TrafficTaken | None) -> ContainmentResult:
-        counts, old = self.counts, self.counts.old
+        counts, old = self.counts, self.counts.num_old
         views = (counts.viewed / counts.drawn.clamp(min=1e-12)).round().long().clamp(min=1)
         containment = self.problem.addition.containment
-        amounts = [0.0] * self.problem.new if containment is None else containment.lowered.tolist()
+        amounts = [0.0] * self.problem.num_new if containment is None else containment.lowered.tolist()
         finds = self._finds()
         classes = [
             NewClass(

@@ -45,18 +45,19 @@ class ClassCounts:
     def __init__(
         self,
         names: list[str],
-        old: int,
+        num_old: int,
         may_take: set[int],
         known: Sequence[int] = (),
         contained: bool = True,
         trainable: str = "extension",
     ) -> None:
-        self.names, self.old, self.may_take = names, old, may_take
+        self.names, self.num_old, self.may_take = names, num_old, may_take
         self.known, self.contained, self.trainable = list(known), contained, trainable
         self.labelled, self.examples, self.distinct = torch.zeros(3, len(names), dtype=torch.long)
-        self.drawn, self.viewed = torch.zeros(2, len(names))
+        # Under the -true precisions torch's default dtype is another, in which counts would round.
+        self.drawn, self.viewed = torch.zeros(2, len(names), dtype=torch.float32)
         self.traffic, self.confident, self.followed = torch.zeros(3, len(names), dtype=torch.long)
-        self.sent = torch.zeros(len(names) - old, max(old, 1), dtype=torch.long)
+        self.sent = torch.zeros(len(names) - num_old, max(num_old, 1), dtype=torch.long)
         self.votes: Counter[tuple[int, int]] = Counter()
         self._keys: defaultdict[int, set[int]] = defaultdict(set)
 
@@ -93,21 +94,23 @@ class ClassCounts:
 
     def follow(self, labels: Tensor, scores: Tensor) -> None:
         """``scores`` are the base's, one row per label."""
-        if not self.old:
+        if not self.num_old:
             return
         labels, (probability, chosen) = labels.cpu(), (x.cpu() for x in scores.float().softmax(1).max(1))
-        new = labels >= self.old
+        new = labels >= self.num_old
         self.followed += self._by_class(labels)
-        self.sent.index_put_((labels[new] - self.old, chosen[new]), torch.tensor(1), accumulate=True)
+        self.sent.index_put_((labels[new] - self.num_old, chosen[new]), torch.tensor(1), accumulate=True)
         # An untrained base also sends like inputs to one class, but barely prefers it.
-        clear = max(1.5 / self.old, min(0.5, 2 / self.old**0.5))
-        pairs, counts = (labels * self.old + chosen)[probability >= clear].unique(return_counts=True)
-        self.votes.update({divmod(pair, self.old): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
+        clear = max(1.5 / self.num_old, min(0.5, 2 / self.num_old**0.5))
+        pairs, counts = (labels * self.num_old + chosen)[probability >= clear].unique(return_counts=True)
+        self.votes.update(
+            {divmod(pair, self.num_old): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)}
+        )
 
     def label_traffic(self, scores: Tensor, keys: Tensor) -> None:
         """The base's own predictions stand in for labels. ``keys`` has each row's example."""
         probability, labels = (x.cpu() for x in scores.float().softmax(1).max(1))
-        sure = probability >= max(0.5, 1.5 / self.old)
+        sure = probability >= max(0.5, 1.5 / self.num_old)
         self.traffic += self._by_class(labels)
         self.confident += self._by_class(labels[sure])
         guards = sure & ~torch.isin(labels, torch.tensor(list(self.may_take), dtype=torch.long))
@@ -118,7 +121,7 @@ class ClassCounts:
         """How many old classes have a row that the new classes must leave alone."""
         traffic = self.traffic.clone()
         traffic[list(self.may_take)] = 0
-        return int((self.labelled + traffic)[: self.old].count_nonzero())
+        return int((self.labelled + traffic)[: self.num_old].count_nonzero())
 
     @property
     def has_old_rows(self) -> bool:
@@ -126,7 +129,7 @@ class ClassCounts:
 
     def defended(self) -> Tensor:
         """Which old classes the extension has seen enough of to leave them alone."""
-        defended = self.distinct[: self.old] >= ENOUGH
+        defended = self.distinct[: self.num_old] >= ENOUGH
         defended[self.known] = True
         return defended
 
@@ -138,19 +141,19 @@ class ClassCounts:
         for share in gather(dict(self._keys), trainer):
             for label, keys in share.items():
                 self._note(label, keys)
-        few = self.distinct[self.old :] < ENOUGH
-        self.examples[self.old :][few] = self.distinct[self.old :][few]
-        names = self.names
-        absent = [name for name, count in zip(names[self.old :], self.labelled[self.old :], strict=True) if not count]
+        names, old = self.names, self.num_old
+        few = self.distinct[old:] < ENOUGH
+        self.examples[old:][few] = self.distinct[old:][few]
+        absent = [name for name, count in zip(names[old:], self.labelled[old:], strict=True) if not count]
         if absent:
             raise ExtendError(
-                f"The training data has no example of {listing(absent)}. The base has {self.old} classes, so the new "
-                f"ones have the ids from {self.old} on: join labels by name, not by a folder's own numbering. "
+                f"The training data has no example of {listing(absent)}. The base has {old} classes, so the new "
+                f"ones have the ids from {old} on: join labels by name, not by a folder's own numbering. "
                 "If the base is an encoder with no classes yet, give class_names=[]."
             )
-        check_numbering(self.votes, self.followed.tolist(), names, self.old)
+        check_numbering(self.votes, self.followed.tolist(), names, old)
         self._check_exposed()
-        if self.trainable != "extension" and self.old and not self.has_old_rows:
+        if self.trainable != "extension" and self.num_old and not self.has_old_rows:
             raise ExtendError(
                 f"trainable={self.trainable!r} moves the old weights, and the training data has no example of any old "
                 "class to hold them. Add some, labelled or as old_traffic=, or use trainable='extension'."
@@ -160,11 +163,11 @@ class ClassCounts:
         names, seen = self.names, self.labelled + self.confident
         shares = self.sent / self.sent.sum(1, keepdim=True).clamp(min=1)
         risks = {
-            old: f"{names[old]!r} (the base gives it {shares[new, old]:.0%} of {names[self.old + new]!r})"
+            old: f"{names[old]!r} (the base gives it {shares[new, old]:.0%} of {names[self.num_old + new]!r})"
             for new, old in (shares >= SENT_SHARE - 1e-6).nonzero().tolist()
         }
         if not self.contained:
-            risks = {old: f"{names[old]!r} (added earlier)" for old in range(self.old)} | risks
+            risks = {old: f"{names[old]!r} (added earlier)" for old in range(self.num_old)} | risks
         spared = {*self.may_take, *self.known}
         if exposed := {old: risk for old, risk in risks.items() if not seen[old] and old not in spared}:
             raise ExtendError(
@@ -182,14 +185,14 @@ class ClassCounts:
 
         With ``as_given`` the old classes keep their proportions, and a new one weighs as much as their mean.
         """
-        old, new = slice(None, self.old), slice(self.old, None)
+        old, new = slice(None, self.num_old), slice(self.num_old, None)
         labelled = (self.labelled > 0) / self.drawn.clamp(min=1e-12)
         shown = (self.labelled + self.traffic)[old][self.labelled[old] > 0]
         if len(shown) and as_given:
             labelled[old] = len(shown) / self.drawn[old].sum()
         elif len(shown):
             labelled[new] *= (shown.float().mean() / self.labelled[new]).sqrt().clamp(1 / 3, 1)
-        traffic = 1 / self.traffic.clamp(min=float(self.labelled[new].float().mean()))
+        traffic = 1 / self.traffic.float().clamp(min=float(self.labelled[new].float().mean()))
         traffic[list(self.may_take)] = 0
         scale = self.drawn.sum() / (self.drawn * labelled).sum()
         return labelled * scale, traffic * scale

@@ -48,7 +48,7 @@ class ClassExtraction:
     def _add_traffic(self, batch: Batch) -> None:
         rows = self._rows_of(batch)
         self.counts.label_traffic(rows.old, batch.keys[rows.examples])
-        self._append(rows, batch.keys, torch.ones(len(rows.y)), traffic=True)
+        self._append(rows, batch.keys, torch.ones(len(rows.y), dtype=torch.float32), traffic=True)
 
     def _add_stored(self) -> None:
         problem = self.problem
@@ -56,7 +56,7 @@ class ClassExtraction:
         if stored is None or not problem.trainer.is_global_zero:
             return
         x, old, y = stored
-        places, weights = torch.arange(len(y)), torch.ones(len(y))
+        places, weights = torch.arange(len(y)), torch.ones(len(y), dtype=torch.float32)
         self.counts.count(y, weights)
         self.counts.tell_apart(y, places)
         self._append(LabelledRows([x], old, y, places), places, weights)
@@ -65,7 +65,7 @@ class ClassExtraction:
         """Only examples of the classes that have few meet the base again."""
         problem, task = self.problem, self.problem.goal.task
         wanted = torch.tensor([views_wanted(self.data, count) for count in self.counts.examples.tolist()])
-        for view, batch, keys in later_views(self.data, int(wanted[problem.old :].max()), first_keys):
+        for view, batch, keys in later_views(self.data, int(wanted[problem.num_old :].max()), first_keys):
             labels = task.convert(batch.labels).cpu().reshape(batch.inputs.size, -1)
             task.check(labels, len(problem.names))
             kept = ((wanted[labels.clamp(min=0)] > view) & (labels != MISSING)).any(1)
@@ -74,15 +74,11 @@ class ClassExtraction:
                 self._append(rows, keys[kept], part.example_weights()[rows.examples], view)
 
     def _rows_of(self, batch: Batch) -> LabelledRows:
-        """Old traffic has no target, and takes the base's own decisions for one."""
         problem, frozen = self.problem, self.features.extract(batch)
         assert frozen.old is not None
-        if batch.target is None:
-            labels = problem.goal.predicted(frozen.old, batch.inputs)
-        else:
-            labels = problem.checked_labels(batch.target, frozen.old, batch.inputs)
+        labels = problem.labels_of(batch, frozen.old)
         features = frozen.features[:1]
-        if problem.forward.training.keeps_classifier_input:
+        if problem.forward.train_halves.keeps_classifier_input:
             assert frozen.classifier_input is not None
             features.append(frozen.classifier_input)
         return rows_with_labels(features, frozen.old, labels)
@@ -91,7 +87,7 @@ class ClassExtraction:
         """``keys`` has one for each example, and ``weights`` one for each row."""
         problem, old = self.problem, rows.old.to(rows.features[0].dtype)
         columns = dict(zip(("x", "classifier_input"), rows.features, strict=False))
-        if problem.competes:
+        if problem.needs_containment:
             columns |= {"top": old.amax(1), "order": draw_order(keys, rows.examples, view)}
         if not traffic:
             self.counts.count_views(rows.y, weights)

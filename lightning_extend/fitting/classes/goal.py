@@ -57,7 +57,7 @@ class ClassGoal(AdditionGoal):
         own = {name: getattr(self, name) for name in ("max_cannibalisation", "replay", "share")}
         return super().options() | own | {"may_take": list(self.may_take)}
 
-    def competes(self, original: ExtendedModel) -> bool:
+    def needs_containment(self, original: ExtendedModel) -> bool:
         """Whether the new classes share a softmax with a classifier's, and so must be contained."""
         return self.task.competes and original.classifier is not None and original.base_names != []
 
@@ -102,7 +102,7 @@ class ClassGoal(AdditionGoal):
         return Site.of(survey, original.classifier, dense=self.io.get_scores(survey.output).ndim > 2)
 
     def classifier_input(self, original: ExtendedModel, site: Site) -> dict[str, Any] | None:
-        if not self.competes(original):
+        if not self.needs_containment(original):
             return None
         taps = last_taps(site)
         flipped = [site.survey.require(tap).flipped for tap in taps]
@@ -123,12 +123,16 @@ class ClassGoal(AdditionGoal):
         return built
 
     def draft(self, state: ModelState, data: TrainingData) -> ModelState:
-        return self.with_classifier_input(super().draft(state, data))
+        draft = self.with_classifier_input(super().draft(state, data))
+        containment = draft.addition.containment
+        if containment is not None and containment.relative:
+            draft.fitted = False  # Its rows give leads and not logits, so gradient steps cannot go on from them.
+        return draft
 
     def with_classifier_input(self, state: ModelState) -> ModelState:
         """Formats 1 and 2 do not say what the classifier reads unless there is containment, and a fit must know."""
         layout, model = state.addition.layout, state.model
-        if self.competes(state.original) and layout.classifier_input is None and state.example is not None:
+        if self.needs_containment(state.original) and layout.classifier_input is None and state.example is not None:
             site = self.find_site(state.original, Survey(state.original.base, state.fresh_example()))
             layout.classifier_input = self.classifier_input(state.original, site)
             model.taps.add(model.base, state.addition.classifier_taps)

@@ -78,13 +78,13 @@ class HeldOut:
         labelled = self._measure(self._labelled(), has_native_rows)
         traffic = self._measure(self.traffic.held_out("val"), has_native_rows)
         try:
-            budget = budget_for(labelled.served, traffic.served, problem.old, limit, problem.names)
+            budget = budget_for(labelled.served, traffic.served, problem.num_old, limit, problem.names)
         except ExtendError as error:
             raise ExtendError(f"{error}{self._why_so_few(labelled.repeats + traffic.repeats)}") from None
         calibration.shift.data.fill_(budget.shift)
         calibration.budget.fill_(limit)
         if containment is not None and has_native_rows:
-            containment.row_shift.fill_(budget_for(labelled.native, traffic.native, problem.old, limit).shift)
+            containment.row_shift.fill_(budget_for(labelled.native, traffic.native, problem.num_old, limit).shift)
         return budget, TrafficTaken.of(traffic.served, budget.shift)
 
     def _why_so_few(self, repeats: int) -> str:
@@ -96,7 +96,7 @@ class HeldOut:
         return reasons
 
     def traffic_taken(self, stage: Stage) -> TrafficTaken | None:
-        if not self.problem.old:
+        if not self.problem.num_old:
             return None
         return TrafficTaken.of(self._measure(self.traffic.held_out(stage), native=False).served)
 
@@ -125,7 +125,7 @@ class HeldOut:
         labels = None if batch.target is None else problem.checked_labels(batch.target, served.old, batch.inputs)
 
         def margins(scores: Tensor) -> Margins:
-            found = Margins.of(scores, problem.old, batch.keys, labels, token_mask(scores, batch.inputs.mask))
+            found = Margins.of(scores, problem.num_old, batch.keys, labels, token_mask(scores, batch.inputs.mask))
             return found.where(~self._was_trained_on(found.examples))
 
         merged = margins(self._native_scores(served)) if native else Margins.joined([])

@@ -25,8 +25,8 @@ class LabelScan:
     def __init__(self, problem: ClassProblem, keeps_rows: bool) -> None:
         self.problem, self.keeps_rows = problem, keeps_rows
         self.counts, self.features = problem.blank_counts(), Features(problem.forward, problem.trainer)
-        each = min(MOST_OF_OLD_CLASS, max(FEWEST_OF_OLD_CLASS, OLD_EXAMPLES // max(1, problem.old)))
-        self.room = torch.tensor([each] * problem.old + [NEW_EXAMPLES] * problem.new)
+        each = min(MOST_OF_OLD_CLASS, max(FEWEST_OF_OLD_CLASS, OLD_EXAMPLES // max(1, problem.num_old)))
+        self.room = torch.tensor([each] * problem.num_old + [NEW_EXAMPLES] * problem.num_new)
 
     def read(self, batches: Iterator[Batch], traffic: Iterator[Batch]) -> dict[str, Tensor]:
         problem, task = self.problem, self.problem.goal.task
@@ -60,13 +60,10 @@ class LabelScan:
         """Runs the base, notes where it sends the rows, and returns their labels. Old traffic has no target."""
         problem, frozen = self.problem, self.problem.forward.frozen(batch)
         assert frozen.old is not None
-        if batch.target is None:
-            labels = problem.goal.predicted(frozen.old, batch.inputs)
-        else:
-            labels = problem.checked_labels(batch.target, frozen.old, batch.inputs)
+        labels = problem.labels_of(batch, frozen.old)
         present = (labels != MISSING).nonzero(as_tuple=True)
         examples = present[0].cpu()
-        scores = class_rows(frozen.old)[labels.flatten() != MISSING] if problem.old else frozen.old
+        scores = class_rows(frozen.old)[labels.flatten() != MISSING] if problem.num_old else frozen.old
         if batch.target is None:
             self.counts.label_traffic(scores, batch.keys[examples])
         else:
@@ -78,7 +75,7 @@ class LabelScan:
         return labels
 
     def _keep(self, batch: Batch, frozen: Frozen, labels: Tensor) -> None:
-        prepared = self.problem.forward.training.current(batch.inputs, frozen, scored=False)[0]
+        prepared = self.problem.forward.train_halves.current(batch.inputs, frozen, scored=False)[0]
         assert prepared.classifier_input is not None and frozen.old is not None
         self.features.check([prepared.classifier_input], batch)
         rows = rows_with_labels([prepared.classifier_input], frozen.old, labels)

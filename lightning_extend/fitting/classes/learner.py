@@ -11,7 +11,7 @@ from ..data import Batch, TrainingData
 from ..forward import CachedForward, Scores
 from ..learner import Learner
 from ..sample import Sample
-from .containing import ContainmentFit
+from .containing import ContainmentBuilder
 from .extraction import ClassExtraction
 from .held_out import HeldOut
 from .problem import ClassProblem
@@ -26,11 +26,11 @@ class ClassLearner(Learner):
         self.goal = self.problem.goal
         self.held_out = HeldOut(self.problem)
         self.steps: ClassSteps | None = None
-        self.containing: ContainmentFit | None = None
+        self.containing: ContainmentBuilder | None = None
 
     def check_settings(self, solved: bool) -> None:
         goal, classifier = self.goal, self.state.original.classifier
-        if goal.share is not None and not self.problem.competes:
+        if goal.share is not None and not self.problem.needs_containment:
             raise ExtendError("share= weighs new classes against a classifier's, and the base has none. Drop it.")
         if goal.max_cannibalisation:
             self.held_out.require_rows()

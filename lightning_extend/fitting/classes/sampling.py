@@ -69,7 +69,7 @@ class ClassSample(NamedTuple):
 
     @classmethod
     def of(cls, columns: dict[str, Tensor], problem: ClassProblem) -> "ClassSample":
-        old, new = problem.old, problem.new
+        old, new = problem.num_old, problem.num_new
         quotas = torch.tensor([OLD_ROWS // old] * old + [NEW_ROWS // new] * new).clamp(2, CLASS_ROWS)
         wanted = {name: rows for name, rows in columns.items() if name not in ("old", "traffic", "weight")}
         shares = gather(_first_of_each(wanted, quotas), problem.trainer)

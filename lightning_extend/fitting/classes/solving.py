@@ -14,7 +14,7 @@ from ...solvers.softmax import fit_softmax
 from ...tasks import MISSING
 from ..features import Features, solve_alone
 from . import replay
-from .containing import ContainmentFit, lift
+from .containing import ContainmentBuilder, lift
 from .counts import ENOUGH, ClassCounts
 from .problem import ClassProblem
 from .sampling import ClassSample
@@ -24,20 +24,20 @@ STRAYS_TAKEN = 0.03  # Rows that take no more of the strays are left as they are
 CHUNK = 4096
 
 
-def solve_classes(problem: ClassProblem, features: Features, counts: ClassCounts) -> ContainmentFit | None:
+def solve_classes(problem: ClassProblem, features: Features, counts: ClassCounts) -> ContainmentBuilder | None:
     """Solves the extension, and contains it if its classes compete with a classifier's."""
     extension, rows = problem.addition.extension, features.columns(spare=BLENDS)
     if problem.goal.replay:
         labels = rows["y"].masked_fill(rows["traffic"], MISSING)
         replay.store(problem.model, rows["x"], labels, rows["keys"], problem.goal.replay, problem.trainer)
-    if not problem.competes:
+    if not problem.needs_containment:
         if isinstance(extension, Head):
             _RowSolver(problem, rows, counts).solve(relative=False)
         else:
             solve_alone(extension, rows, problem.earlier_extensions, problem.trainer)
         return None
 
-    containing, sample = ContainmentFit(problem, counts), ClassSample.of(rows, problem)
+    containing, sample = ContainmentBuilder(problem, counts), ClassSample.of(rows, problem)
     if isinstance(extension, Head):
         if containing.needs_regions and problem.goal.is_exact:
             _soften(extension, rows["x"], sample)
@@ -67,8 +67,8 @@ class _RowSolver:
     def __init__(self, problem: ClassProblem, rows: dict[str, Tensor], counts: ClassCounts) -> None:
         assert isinstance(problem.addition.extension, Head)
         self.problem, self.counts, self.head = problem, counts, problem.addition.extension
-        self.x, self.y, self.old = rows["x"], rows["y"], rows["old"]
-        self.old_or_new = (self.y - problem.old + 1).clamp(min=0)  # All old classes are 0, and the new ones follow.
+        self.x, self.y, self.old_logits = rows["x"], rows["y"], rows["old"]
+        self.old_or_new = (self.y - problem.num_old + 1).clamp(min=0)  # All old classes are 0, and the new ones follow.
         self.l2: float | None = None  # The penalty of rows that were solved against frozen old logits.
 
         labelled, traffic = counts.weights(as_given=problem.goal.share is not None)
@@ -77,25 +77,25 @@ class _RowSolver:
         self.weight = torch.where(rows["traffic"], traffic[self.y], labelled[self.y] * rows["weight"])
         folds = rows["keys"]
         scant_old = counts.has_old_rows and not counts.defended().any()
-        scant_new = (counts.examples[problem.old :] < ENOUGH).all()
-        if problem.competes and (scant_old or scant_new):
+        scant_new = (counts.examples[problem.num_old :] < ENOUGH).all()
+        if problem.needs_containment and (scant_old or scant_new):
             # With next to nothing to hold out on one side, cross-validation votes for rows that are all bias.
             folds = torch.zeros_like(folds)
         self.options: dict[str, Any] = {"weight": self.weight, "folds": folds, "distributed": problem.distributed}
 
     def solve(self, relative: bool) -> None:
-        x, new = self.x, self.problem.new
+        x, new = self.x, self.problem.num_new
         if self.problem.goal.trainable == "classifier":
             self._solve_old_rows_too()
         elif relative:
             weight, bias = fit_softmax(x, self.old_or_new, classes=new + 1, **self.options).parameters()
             self.head.set_rows(weight[1:] - weight[0], bias[1:] - bias[0])
         elif self.counts.has_old_rows:
-            layer: Any = fit_softmax(x, self.old_or_new, fixed_logits=self.old, classes=new + 1, **self.options)
+            layer: Any = fit_softmax(x, self.old_or_new, fixed_logits=self.old_logits, classes=new + 1, **self.options)
             self.head.set_rows(layer.weight, layer.bias)
             self.l2 = layer.l2
         elif new > 1:
-            among_new = (self.y - self.problem.old).clamp(min=0)
+            among_new = (self.y - self.problem.num_old).clamp(min=0)
             self.head.set_rows(*fit_softmax(x, among_new, classes=new, **self.options).parameters())
         else:  # Its region alone decides.
             self.head.set_rows(x.new_zeros(1, x.shape[1]), x.new_zeros(1))
@@ -105,20 +105,20 @@ class _RowSolver:
         problem, x, y = self.problem, self.x, self.y
         weight, bias = rows_of(problem.state.original.final_layer, x)
         assert bias is not None
-        own, earlier, new = len(weight), self.old.shape[1], problem.new
+        own, earlier, new = len(weight), self.old_logits.shape[1], problem.num_new
         anchor = nn.Linear(x.shape[1], own + new, device="meta")
         anchor.weight = nn.Parameter(torch.cat([weight, weight.mean(0).expand(new, -1)]))
         anchor.bias = nn.Parameter(torch.cat([bias, bias.mean().expand(new)]))
         # The classes of earlier additions stay fixed, and the solver wants those first.
         y = torch.where(y < own, y + earlier, torch.where(y < own + earlier, y - own, y))
-        fixed = self.old if earlier else None
+        fixed = self.old_logits if earlier else None
         solved = fit_softmax(x, y, fixed_logits=fixed, classes=len(problem.names), anchor=anchor, **self.options)
         layer = problem.model.final_layer
         layer.weight.copy_(solved.weight[:own].reshape(layer.weight.shape))
         layer.bias.copy_(solved.bias[:own])
         self.head.set_rows(solved.weight[own:], solved.bias[own:])
 
-    def leave_strays(self, containing: ContainmentFit, sample: ClassSample, features: Features) -> None:
+    def leave_strays(self, containing: ContainmentBuilder, sample: ClassSample, features: Features) -> None:
         """Solves plain rows again if they take inputs of no class, with made-up ones as further old rows."""
         if self.l2 is None:
             return
@@ -129,8 +129,8 @@ class _RowSolver:
         if (new.amax(1) - containing.for_rarity > old.amax(1)).sum() <= STRAYS_TAKEN * BLENDS:
             return
         total = sum(gather(float(self.weight.sum()), problem.trainer))
-        of_new = sum(gather(float(self.weight[self.y >= problem.old].sum()), problem.trainer))
-        added = STRAYS_WEIGHT * of_new / problem.new
+        of_new = sum(gather(float(self.weight[self.y >= problem.num_old].sum()), problem.trainer))
+        added = STRAYS_WEIGHT * of_new / problem.num_new
         each = added / len(strays)
         if not problem.trainer.is_global_zero:  # Every rank has made the same ones.
             strays, old = strays[:0], old[:0]
@@ -138,15 +138,15 @@ class _RowSolver:
             features.extended(self.x, strays),
             F.pad(self.old_or_new, (0, len(strays))),
             self.l2 * total / (total + added),
-            fixed_logits=torch.cat([self.old, old.logsumexp(1, keepdim=True).to(self.old)]),
+            fixed_logits=torch.cat([self.old_logits, old.logsumexp(1, keepdim=True).to(self.old_logits)]),
             weight=F.pad(self.weight, (0, len(strays)), value=each),
-            classes=problem.new + 1,
+            classes=problem.num_new + 1,
             distributed=problem.distributed,
         )
         self.head.set_rows(layer.weight, layer.bias)
 
 
-def _contain(problem: ClassProblem, containing: ContainmentFit, sample: ClassSample) -> None:
+def _contain(problem: ClassProblem, containing: ContainmentBuilder, sample: ClassSample) -> None:
     assert sample.x is not None
     addition, top = problem.addition, sample.top
     if problem.goal.trainable == "classifier":
@@ -157,7 +157,7 @@ def _contain(problem: ClassProblem, containing: ContainmentFit, sample: ClassSam
     scores = [addition.score([x.to(device_of(addition))], None) + addition.withheld for x in sample.x.split(CHUNK)]
     margins = torch.cat(scores).cpu().float() - top[:, None]
     if containing.is_alone:
-        raised = lift(margins[sample.y >= problem.old].amax(1))
+        raised = lift(margins[sample.y >= problem.num_old].amax(1))
         addition.calibration.offset.add_(raised)
         margins += raised
     containing.separate(margins, sample.y)

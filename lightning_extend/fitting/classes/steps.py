@@ -17,7 +17,7 @@ from ...tasks import MISSING
 from ..data import STUDIED_LOADERS, Batch, TrainingData
 from ..forward import Scores
 from ..sample import Sample
-from .containing import ContainmentFit, lift
+from .containing import ContainmentBuilder, lift
 from .held_out import HeldOut
 from .label_scan import LabelScan
 from .problem import ClassProblem
@@ -47,7 +47,7 @@ class ClassSteps:
     def __init__(self, problem: ClassProblem, data: TrainingData, held_out: HeldOut) -> None:
         self.problem, self.data, self.held_out = problem, data, held_out
         self.goal, self.task, self.addition = problem.goal, problem.goal.task, problem.addition
-        self.containing: ContainmentFit | None = None
+        self.containing: ContainmentBuilder | None = None
         self._traffic: Iterator[Batch] | None = None
         self._sample: ClassSample | None = None
         self._strays: list[tuple[Tensor, Tensor]] = []
@@ -55,7 +55,7 @@ class ClassSteps:
 
     def study(self, batches: Iterator[Batch], sample: Sample) -> None:
         problem = self.problem
-        scan = LabelScan(problem, keeps_rows=problem.competes and self.goal.freezes)
+        scan = LabelScan(problem, keeps_rows=problem.needs_containment and self.goal.freezes)
         rows, counts = scan.read(batches, self.held_out.traffic_to_fit()), scan.counts
         counts.check(problem.trainer)
 
@@ -68,8 +68,8 @@ class ClassSteps:
 
         # The scores start below the winning old one, in the old scores' units, so that a fixed rate closes the gap.
         offset = sample.floor
-        if problem.competes:
-            self.containing = ContainmentFit(problem, counts)
+        if problem.needs_containment:
+            self.containing = ContainmentBuilder(problem, counts)
             if self.goal.freezes:
                 self._sample = ClassSample.of(rows, problem)
             self._contain()
@@ -151,5 +151,5 @@ class ClassSteps:
     def _note_margins(self, logits: Tensor, labels: Tensor) -> None:
         """Keeps the new classes' leads, from which inseparable classes are found with no further pass."""
         stride = 2 * (labels.numel() // (2 * RECENT_ROWS)) + 1  # An odd one keeps to no columns of an image.
-        rows, old = class_rows(logits)[::stride].float(), self.problem.old
+        rows, old = class_rows(logits)[::stride].float(), self.problem.num_old
         self._recent.append((rows[:, old:] - rows[:, :old].amax(1, keepdim=True), labels.flatten()[::stride].clone()))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...model.containment import rows_of
-from .containing import ContainmentFit
+from .containing import ContainmentBuilder
 from .sampling import ClassSample
 
 BLENDS, ROWS_IN_BLEND = 1024, 8
@@ -17,11 +17,11 @@ STRAYS_WEIGHT = 1.5  # Together they weigh as much as that many classes.
 CHECKED_ROWS = 256
 
 
-def make_strays(containing: ContainmentFit, sample: ClassSample) -> tuple[Tensor, Tensor]:
+def make_strays(containing: ContainmentBuilder, sample: ClassSample) -> tuple[Tensor, Tensor]:
     """Faint blends of old rows that lie outside every new class's region, and the base's scores for them."""
     features = sample.classifier_input.float()
     layer = rows_of(containing.problem.model.final_layer, features)
-    blends = _blends(features[sample.y < containing.counts.old])
+    blends = _blends(features[sample.y < containing.counts.num_old])
     blends = blends[containing.regions_of(sample)(blends, *layer).amax(1) < 0]
 
     logits, real = F.linear(blends, *layer), F.linear(features[:CHECKED_ROWS], *layer)

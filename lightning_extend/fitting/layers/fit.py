@@ -119,10 +119,10 @@ class LayerFit(Fit):
         if self.best is None or evaluation.outcome.grown < self.best.outcome.grown:
             self.best = Best(evaluation.outcome, self._validated_weights)
         self._validated_weights = {}
-        self.forward.batches.end_epoch()
+        self.forward.batch_cache.end_epoch()
 
     def end_epoch(self) -> dict[str, float]:
-        self.forward.rows.end_epoch()
+        self.forward.row_cache.end_epoch()
         return super().end_epoch()
 
     @property

@@ -36,11 +36,11 @@ class LayerForward:
             self.needs.append(SCORES)
 
         store = Store()
-        self.rows = RowCache(self._for_training, store, on=bool(goal.cache and self.needs))
-        self.batches = BatchCache(self._for_validation, store, on=bool(goal.cache))
-        if self.rows.on:
-            self.rows.verify(self.previous, example, lambda x: self._read(x, [*self.needs, SCORES]), True)
-            self.rows.rowwise.reshapes = False  # Rows come in training order, and must round alike after a resume.
+        self.row_cache = RowCache(self._for_training, store, on=bool(goal.cache and self.needs))
+        self.batch_cache = BatchCache(self._for_validation, store, on=bool(goal.cache))
+        if self.row_cache.on:
+            self.row_cache.verify(self.previous, example, lambda x: self._read(x, [*self.needs, SCORES]), True)
+            self.row_cache.rowwise.reshapes = False  # Rows come in training order, and must round alike after a resume.
 
     def _find_cut(self, state: LayerState, survey: Survey) -> Cut:
         # Links may read any layer, and a cut yields only the output's first tensor.
@@ -54,7 +54,7 @@ class LayerForward:
         """The task's loss, and imitation and the links where they are on. A link's ``where`` reads ``raw``."""
         inputs, frozen = batch.inputs, {}
         if self.needs:
-            frozen = dict(zip(self.needs, self.rows(inputs, batch.host), strict=True))
+            frozen = dict(zip(self.needs, self.row_cache(inputs, batch.host), strict=True))
         scores, found = self._run_grown(inputs, frozen)
         target = self.task.target(batch.labels, scores.shape)
         losses = {"task": self.task.loss(scores, target)}
@@ -78,7 +78,7 @@ class LayerForward:
 
     def scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The previous and the grown network's."""
-        previous, *recorded = self.batches(batch.inputs, batch.host)
+        previous, *recorded = self.batch_cache(batch.inputs, batch.host)
         return previous, self._run_grown(batch.inputs, dict(zip(self.cut["recorded"], recorded, strict=True)))[0]
 
     def _run_grown(self, inputs: Inputs, frozen: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -23,14 +23,14 @@ from .steps import joined, start_scores
 FIRST_LOGIT = -2.0  # Most examples lack a given label.
 
 
-class LabelLearner(Learner):
+class MultilabelLearner(Learner):
     def __init__(self, forward: CachedForward, data: TrainingData) -> None:
         super().__init__(forward, data)
         self.problem = ClassProblem(forward, data.reader)
         self.goal, self.task = self.problem.goal, self.problem.goal.task
 
     def solve(self, batches: Iterator[Batch]) -> None:
-        head, new = self.addition.extension, self.problem.new
+        head, new = self.addition.extension, self.problem.num_new
         assert isinstance(head, Head)
         features = Features(self.forward, self.trainer)
         for batch, keys in all_views(self.data, batches, self.task.count_classes(new)):
@@ -44,7 +44,7 @@ class LabelLearner(Learner):
         head.set_rows(linear.weight, linear.bias)
 
     def study(self, batches: Iterator[Batch], sample: Sample, resumed: bool) -> None:
-        patterns = [torch.empty(0, self.problem.new)]
+        patterns = [torch.empty(0, self.problem.num_new)]
         for batch in batches:
             patterns.append(self._new_columns(batch, self.forward.frozen(batch).old).unique(dim=0).cpu())
         self._check_labels_vary(torch.cat(patterns))
@@ -57,7 +57,7 @@ class LabelLearner(Learner):
 
     def _new_columns(self, batch: Batch, old: Tensor | None) -> Tensor:
         assert old is not None
-        return class_rows(self.problem.checked_labels(batch.labels, old, batch.inputs))[:, -self.problem.new :]
+        return class_rows(self.problem.checked_labels(batch.labels, old, batch.inputs))[:, -self.problem.num_new :]
 
     def _check_labels_vary(self, own: Tensor) -> None:
         targets = torch.cat(gather(own.clone(), self.trainer))
