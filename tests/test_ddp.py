@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 FILES = os.environ.get("DDP_CASES", "").split() or [p.stem for p in sorted((ROOT / "tests/ddp").glob("[!_]*.py"))]
 CASES = [

@@ -70,7 +70,7 @@ def models(classes):
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
-@pytest.mark.parametrize("classes", [5, 1000])
+@pytest.mark.parametrize("classes", [5, pytest.param(1000, marks=pytest.mark.slow)])
 def test_the_page_in_a_browser(classes):
     names, (old, new, loader) = NAMES + [f"class {i}" for i in range(5, classes)], models(classes)
     callbacks = [lx.Report("report.html"), lx.Cannibalisation(classes - 1, old, names), lx.LogitDrift(reference=old)]

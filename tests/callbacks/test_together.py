@@ -77,6 +77,7 @@ def run_example(name, monkeypatch, more, **data):
     return offline_wandb.read()
 
 
+@pytest.mark.slow
 def test_fine_tuning_from_yaml(monkeypatch):
     run = run_example("fine_tune.yaml", monkeypatch, {"moss": 1})
     validations = run.steps("val/accuracy")

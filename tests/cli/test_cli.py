@@ -145,7 +145,7 @@ def test_the_gate(job, bert, capsys):
     assert untested in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("format", ["program", "onnx"])
+@pytest.mark.parametrize("format", ["program", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_a_new_output_ships_as_a_graph(job, bert, format):
     rows = [(text, kind / 2) for kind in range(2) for text in files.sentences(kind, 30)]
     init = {"base": job["model"]["init_args"]["base"], "outputs": ["size"], "extension": "lightning_extend.Head"}

@@ -90,6 +90,7 @@ class Both(nn.Module):
         return torch.cat(scores + [e([tokens, vectors], mask) for e in self.texts], 1)
 
 
+@pytest.mark.slow
 def test_it_exports_and_compiles_with_any_batch_and_length():
     def inputs(n, length):
         shapes = [(3, 17, 17), (10, 8), (5,), (length, 8)]

@@ -58,6 +58,7 @@ def test_copies_and_threads(served):
         same(tiny.run(other, batches[0]), expected[0], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_compile(served):
     _, model, data = served
     compiled = torch.compile(model, fullgraph=True, backend="eager")
@@ -74,6 +75,7 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(*args, **kwar
 """
 
 
+@pytest.mark.slow
 def test_a_program_and_an_onnx_file_run_without_this_package(served):
     _, model, data = served
     (args, kwargs), x = call(data(6, 3)[0]), data(4, 3, seed=1)[0]
