@@ -163,7 +163,7 @@ def test_another_tap_of_the_same_width_meets_no_stored_activation():
 def test_nothing_outlives_a_fit():
     """So a later change of data or precision meets no stored activation."""
     base, train = tiny.mlp().eval(), DataLoader(Reads(), 32)
-    seen = counted(base, "0")
+    seen = tiny.rows_seen(base, "0")
     modules = [fit(base, train, epochs=1, cache=cache) for cache in ("auto", False)]
     for module in modules:
         seen.clear()
