@@ -28,10 +28,10 @@ class Cannibalisation(ComparingMonitor):
         return Wants(old_model=self.old_model)
 
     def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.setting("num_old", pl_module) is None:
+        if self.setting("num_old", pl_module) is None and self.reference is None:
             raise ExtendError(
                 f"Cannibalisation cannot tell which classes of {type(pl_module).__name__} are new. "
-                "Give num_old=, the number of scores that the old model had."
+                "Give num_old=, the number of scores that the old model had, or that model as reference=."
             )
         if self.setting("num_old", pl_module) == 0:
             raise ExtendError("The base is a bare encoder, so there is no old class to lose. Remove Cannibalisation.")
@@ -44,6 +44,9 @@ class Cannibalisation(ComparingMonitor):
         assert scores is not None
         if not self._metrics:
             num_old = self.setting("num_old", pl_module)
+            if num_old is None:
+                assert old is not None and old.scores is not None
+                num_old = classes_last(old.scores).shape[-1]
             width = classes_last(scores).shape[-1]
             if width <= num_old:
                 raise ExtendError(

@@ -37,7 +37,7 @@ class ComparingMonitor(Monitor):
     ) -> None:
         """
         Args:
-            num_old: How many of the scores are old classes. AddClasses knows it.
+            num_old: How many of the scores are old classes. By default all that the old model gives.
             reference: The old model. It is copied, and stays as it is.
             class_names: Old and new, in the order of the scores. By default the module's or its model's.
             task: "multiclass" (the default, unless AddClasses says otherwise) or "multilabel".
