@@ -25,6 +25,7 @@ from ..solvers.softmax import fit_logistic, fit_softmax
 from ..tasks import task_of_scores
 from .final_layers import Block, Features, FinalLayers, Weights
 from .route import OwnLoss, find_route, plain_model, tensors_of
+from .route.loss import CALLED, RETURNED
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,14 +34,15 @@ Z = 1.645  # one-sided, at 5%
 ON_DEVICE = 2**30  # bytes of features that are worth moving to the layer's device
 LOSS_ROUNDING = 1e-6  # A loss that rises by less than this share of itself has not worsened.
 
-# A module's loss on a batch of the held-out loader with that index, or None if it has none.
-Loss = Callable[[Any, int], float | None]
+# A module's losses, by name, on a batch of the held-out loader with that index.
+Loss = Callable[[Any, int], dict[str, float]]
 
 
 class Refit(NamedTuple):
     """One re-fit. ``before`` and ``after`` are held-out accuracies; chance explains a gain of up to ``noise``.
 
-    The module's own held-out loss is measured only for a re-fit that its accuracy would have had kept.
+    The module's own held-out losses are measured only for a re-fit that its accuracy would have had kept. The one
+    given here is one that got worse, if any did.
     """
 
     before: float = math.nan
@@ -52,6 +54,7 @@ class Refit(NamedTuple):
     step: int | None = None
     loss_before: float | None = None
     loss_after: float | None = None
+    loss_name: str | None = None
 
     @property
     def worsens_loss(self) -> bool:
@@ -103,7 +106,8 @@ class RefitResult(Result):
         fate = "It was kept; these rows chose it." if last.accepted else "It was not kept."
         if last.worsens_loss:
             change = f"from {last.loss_before:.4g} to {last.loss_after:.4g}"
-            fate = f"It was not kept, because it takes the module's own held-out loss {change}."
+            name = "" if last.loss_name in (None, RETURNED) else f" ({last.loss_name})"
+            fate = f"It was not kept, because it takes the module's own held-out loss{name} {change}."
         return (
             f"The final layer {'has converged' if self.converged else 'is still gaining'}: a re-fit of "
             f"{layers} takes held-out accuracy from {last.before:.1%} to {last.after:.1%}{within}. {fate}"
@@ -135,7 +139,7 @@ def refit_classifier(
 ) -> RefitResult:
     """Solves the final layer on ``train``, and puts it into the model if it is more accurate on ``val``.
 
-    A model that has a loss of its own, as a LightningModule's steps do, keeps no re-fit that worsens it.
+    A model that has losses of its own, as a LightningModule's steps do, keeps no re-fit that worsens any of them.
 
     Frozen layers, and the old rows of an extended model, are never changed.
 
@@ -181,13 +185,13 @@ def loss_of(final: FinalLayers, transferred: bool) -> Loss:
     if not isinstance(route.module, ExtendedModel):
         return OwnLoss(route.module, route.io, transferred)
 
-    def task_loss(batch: Any, loader_index: int) -> float:
+    def task_loss(batch: Any, loader_index: int) -> dict[str, float]:
         reading = final.route.read(batch)
         assert reading.scores is not None and reading.target is not None
         task = task_of_scores(reading.scores, reading.target)
         target = without_padding(reading.target, reading.scores, reading.mask)
         assert target is not None
-        return float(task.loss(*task.rows(reading.scores, target)))
+        return {RETURNED: float(task.loss(*task.rows(reading.scores, target)))}
 
     return task_loss
 
@@ -201,7 +205,7 @@ def refit(
     l2: float | None,
     distributed: bool = False,
 ) -> Refit:
-    """Solves the final layers, and keeps them if they are more accurate and the module's loss is no worse.
+    """Solves the final layers, and keeps them if they are more accurate and none of the module's losses is worse.
 
     Args:
         train: Batches, each with its examples' weights or None.
@@ -220,7 +224,7 @@ def refit(
             found = _accuracies(final, held, weights, total)
         if not apply or found.gain <= 0:
             return found
-        found = _with_losses(found, final, weights, loss, val, total)
+        found = _with_losses(found, final, weights, loss, val, distributed)
     if found.worsens_loss:
         return found
     for block, chosen in zip(final.blocks, weights, strict=True):
@@ -282,19 +286,48 @@ def _with_losses(
     weights: list[Weights],
     loss: Loss,
     val: Sequence[Iterable[Any]],
-    total: Callable[[Tensor], Tensor],
+    distributed: bool,
 ) -> Refit:
-    """Both losses come from the same batches and the same random numbers, and are means by example, as logged."""
-    sums = torch.zeros(3, dtype=torch.float64)
+    """Before and after come from the same batches and the same random numbers, and are means by example, as logged."""
+    sums: dict[str, Tensor] = {}
     for index, batch in _labelled(val, final):
         before = loss(batch, index)
-        if before is None or math.isnan(before):  # The mean over a batch without a label is NaN.
+        if not before:
             continue
         with _trying(final.blocks, weights):
             after = loss(batch, index)
-        sums += final.route.size_of(batch) * torch.tensor([before, after, 1], dtype=torch.float64)
-    before, after, count = total(sums).tolist()
-    return found._replace(loss_before=before / count, loss_after=after / count) if count else found
+        for name, value in before.items():
+            if not math.isnan(value):  # The mean over a batch without a label is NaN.
+                row = torch.tensor([value, after.get(name, math.nan), 1], dtype=torch.float64)
+                sums[name] = sums.get(name, 0) + final.route.size_of(batch) * row
+    if distributed:
+        sums = _summed_over_ranks(sums)
+    judged = []
+    for name in sorted(sums, key=lambda name: (len(name), name)):  # Of two names, the shorter is likelier the whole.
+        was, now, count = sums[name].tolist()
+        judged.append(found._replace(loss_before=was / count, loss_after=now / count, loss_name=name))
+    return _deciding(judged) if judged else found
+
+
+def _summed_over_ranks(sums: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A step may log a loss on some batches only, so the ranks need not have the same names."""
+    shares: list[Any] = [None] * torch.distributed.get_world_size()
+    with torch.inference_mode(False):
+        torch.distributed.all_gather_object(shares, sums)
+    names = {name for share in shares for name in share}
+    return {name: torch.stack([share[name] for share in shares if name in share]).sum(0) for name in names}
+
+
+def _deciding(judged: list[Refit]) -> Refit:
+    """Of one re-fit as each loss judges it, the first that is worse, or else the first.
+
+    A loss that the re-fit leaves as it was is about another part of the module. The unnamed losses that a step calls
+    count only if it names none that is about this part.
+    """
+    moved = [found for found in judged if found.loss_after != found.loss_before]
+    named = [found for found in moved if found.loss_name != CALLED]
+    counting = named or moved or judged
+    return next((found for found in counting if found.worsens_loss), counting[0])
 
 
 @contextmanager
