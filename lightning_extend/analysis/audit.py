@@ -11,7 +11,7 @@ from torch.utils.data import RandomSampler
 from ..activations.store import MEMORY, Store
 from ..batches import ModelIO, peek
 from ..errors import ExtendError
-from ..graph.classifier import find_classifier, last_features
+from ..graph.classifier import find_classifier, is_linear, last_features
 from ..graph.modes import full_precision
 from ..graph.pooling import pool
 from ..graph.survey import Survey, canonical
@@ -23,8 +23,11 @@ from ..reporting.text import class_labels, shorten
 from ..solvers.rows import Rows
 from ..solvers.softmax import fit_softmax
 from ..tasks import MULTICLASS
+from .forward_instead import covering, forward_in_place_of
+from .labels import target_in_batch
 from .mixture import log_odds
 from .route import Route, find_route, model_in
+from .row_order import RowOrder, require_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -157,7 +160,12 @@ def _margins(x: Tensor, totals: Tensor, known: int) -> Tensor:
 class _Reader:
     """Reads the classifier's input beside the logits."""
 
-    def __init__(self, route: Route, batch: Any) -> None:
+    def __init__(self, found: Route, batch: Any) -> None:
+        route = covering(found, batch)
+        scores = route.read(batch).scores if route.is_step else None
+        if scores is not None and len(scores) != route.size_of(batch):
+            route = forward_in_place_of(route, batch, "does not score every row of its batch")
+        self._target_of = None if route is found else target_in_batch(found, batch)
         self.model = model_in(route.module, route.io)
         inputs = route.inputs(batch).rows(slice(3))
         with route.aside():
@@ -167,24 +175,43 @@ class _Reader:
             else:
                 owner, io = self.model, replace(route.io, scores=route.scores_in)
                 survey = Survey(route.layers_of(owner), inputs)
+                if io.classifier is None and route.plan.scores is not None and not route.plan.scores.is_layer:
+                    io = replace(io, classifier=_only_head(survey, io))
             is_bare = isinstance(self.model, ExtendedModel) and self.model.base_names == []
             tap = last_features(survey, None if is_bare else find_classifier(survey, io))
         self.flipped = survey.points[tap].flipped
         prefix = next(name for name, module in route.module.named_modules() if module is owner)
         self.tap = ".".join(part for part in (prefix, tap) if part)
         self.route = route.with_layers([self.tap])
+        self._order = RowOrder(self.route, lambda batch: [x for x in self._read(batch) if x is not None])
 
     def read(self, batch: Any, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The features and logits on the CPU, and the target. ``name`` is the loader's."""
+        """The features and logits on the CPU, and the target, in the batch's order. ``name`` is the loader's."""
+        features, logits, targets = zip(*map(self._read, self._order.pieces(batch)), strict=True)
+        x, scores = torch.cat(features), torch.cat(logits)
+        require_rows([x, scores], self.route.size_of(batch), self.route)
+        if not x.isfinite().all() or not scores.isfinite().all():
+            raise ExtendError(f"The base gives NaN or infinite features for a row of the {name}. Check its inputs.")
+        return x, scores, None if targets[0] is None else torch.cat(targets)
+
+    def _read(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         reading = self.route.read(batch)
         assert reading.scores is not None
         x = pool(canonical(reading.layers[self.tap].float(), self.flipped), reading.mask).cpu()
         scores = reading.scores.float().cpu()
         if scores.ndim != 2 or scores.shape[1] < 2:
             raise ExtendError(f"An audit needs one score per row and class; the base gives {tuple(scores.shape)}.")
-        if not x.isfinite().all() or not scores.isfinite().all():
-            raise ExtendError(f"The base gives NaN or infinite features for a row of the {name}. Check its inputs.")
+        if self._target_of is not None and reading.target is not None:
+            return x, scores, self._target_of(batch)
         return x, scores, reading.target
+
+
+def _only_head(survey: Survey, io: ModelIO) -> str | None:
+    """For a step that scales or reorders its logits: the one layer that has a row for each class, if there is one."""
+    classes = io.get_scores(survey.output).shape[-1]
+    layers: dict[str, Any] = {name: layer for name, layer in survey.model.named_modules() if name in survey.points}
+    heads = [name for name, layer in layers.items() if is_linear(layer) and len(layer.weight) == classes]
+    return heads[0] if len(heads) == 1 else None
 
 
 def _no_rows(name: str) -> ExtendError:

@@ -18,6 +18,7 @@ from ..graph.survey import Survey, canonical
 from ..graph.taps import tapped
 from ..reporting.result import Result, Table
 from ..reporting.text import shorten
+from .forward_instead import covering
 from .route import STEPS, Route, find_route
 
 if TYPE_CHECKING:
@@ -133,7 +134,8 @@ class FixedInputs:
         self.examples = 0
         for batch in loader:
             if not self.batches:
-                self.route = self._find(model, batch).with_layers(())
+                route = self._find(model, batch).with_layers(())
+                self.route = covering(route, batch, scores=False, layers=layers or ()).with_layers(())
             self.batches.append(move_data_to_device(batch, torch.device("cpu")))
             self.examples += self.route.size_of(batch)
             if self.examples >= examples:

@@ -20,7 +20,9 @@ from ..reporting.result import Result, Status, Table
 from ..reporting.terminal import progress
 from ..reporting.text import shorten
 from ..tasks import task_named, task_of_targets
+from .forward_instead import covering, forward_in_place_of
 from .holdout import MIN_ROWS, Holdout
+from .labels import labels_of
 from .route import Route, find_route
 from .sample import Reservoir
 
@@ -144,25 +146,25 @@ def probe_depths(
 ) -> ProbeResult:
     """Scores each depth of a model on a new target, in one pass and with closed-form probes.
 
-    A LightningModule is run through its own validation step, so that its layers get their inputs as prepared there.
+    A LightningModule is run through its own validation step, which prepares its inputs and names its target.
 
     Args:
         task: "regression", "binary", "multiclass" or "multilabel". By default it is read from the targets.
         layers: The taps to score. By default the stem's layers, each block, the pooling and the classifier's input.
         max_rows: The size of the sample that is kept, drawn evenly from the whole loader.
     """
-    return probe_along(partial(find_route, model, io=io, scores=False), loader, task, layers, max_rows)
+    return probe_along(partial(find_route, model, io=io), loader, task, layers, max_rows)
 
 
 def probe_base(base: nn.Module, loader: Iterable[Any], task: str | None, io: ModelIO) -> ProbeResult:
     """As ``probe_depths``, for a base. That is served through its forward even if it is a LightningModule."""
-    return probe_along(partial(find_route, base, io=io, scores=False, steps=()), loader, task, None, MAX_ROWS)
+    return probe_along(partial(find_route, base, io=io, steps=()), loader, task, None, MAX_ROWS)
 
 
 def probe_along(
-    route_for: Callable[[Any], Route], loader: Iterable[Any], task: str | None, layers: list[str] | None, max_rows: int
+    route_for: Callable[..., Route], loader: Iterable[Any], task: str | None, layers: list[str] | None, max_rows: int
 ) -> ProbeResult:
-    """``route_for`` gives the route into the model, from the first batch."""
+    """``route_for`` is ``find_route``, with all but the batch and ``scores`` given."""
     given_task = None if task is None else task_named(task)
     if max_rows < MIN_ROWS:
         raise ExtendError(f"max_rows={max_rows} is too few to hold any out. Give at least {MIN_ROWS}.")
@@ -171,7 +173,7 @@ def probe_along(
         first, batches = peek(progress(loader, "Probing depths"))
         if first is None:
             raise ExtendError("The loader gave no labelled example to probe. Check the data and its targets.")
-        reservoir = Reservoir(route_for(first), given_task, layers, max_rows)
+        reservoir = Reservoir(*_way_in(route_for, first), given_task, layers, max_rows)
         with reservoir.route.aside():
             for batch in batches:
                 reservoir.add(batch)
@@ -181,6 +183,31 @@ def probe_along(
         raise ExtendError("The loader gave no labelled example to probe. Check the data and its targets.")
     with torch.autocast("cpu", enabled=False):
         return _scored(reservoir)
+
+
+def _way_in(route_for: Callable[..., Route], batch: Any) -> tuple[Route, Callable[[Any], Tensor]]:
+    """The route to the layers, and the function that gives a batch's target."""
+    route = route_for(batch, scores=False)
+    if not route.is_step:
+        return route, route.io.get_target
+    scored = _to_the_scores(route_for, batch, route)
+    source = None if scored is None else scored.plan.scores
+    if source is not None and source.is_layer and source.place.turn > 0:
+        cause = "takes its scores from a later call than the first, which is the one that a probe reads"
+        route = forward_in_place_of(route, batch, cause, scores=False)
+    else:
+        route = covering(route, batch, scores=False)
+    return route, route.io.get_target if scored is None else labels_of(scored, batch, route.is_step)
+
+
+def _to_the_scores(route_for: Callable[..., Route], batch: Any, step: Route) -> Route | None:
+    """The same step's route to its scores. A probe needs none: the module may be an encoder, or have several heads."""
+    try:
+        scored = route_for(batch, steps=[step.entry.name])
+        scored.read(batch)
+    except ExtendError:
+        return None
+    return scored if scored.is_step else None
 
 
 def _rows_to_read(loader: Iterable[Any], max_rows: int) -> float:

@@ -168,15 +168,10 @@ def refit_classifier(
         example = next(iter(val), first)
         route = find_route(given, example, io, head=layer)
         with uncontained(model):
-            final = FinalLayers(route, example, is_named(layer, route.io), _learning(model))
+            final = FinalLayers(route, example, layer, _learning(model))
         loss = loss_of(final, transferred=False)
         found = refit(final, ((batch, None) for batch in batches), [val], loss, apply, l2)
     return RefitResult([block.name for block in final.blocks], [found])
-
-
-def is_named(layer: str | None, io: ModelIO) -> bool:
-    """Whether the user has said which scores to re-fit."""
-    return layer is not None or io.scores is not None
 
 
 def loss_of(final: FinalLayers, transferred: bool) -> Loss:
@@ -221,7 +216,12 @@ def refit(
         total = Rows(seen.rest, distributed).sum
         with solving(seen.rest, l2):
             weights = _solve(final, seen, held, l2, distributed)
-            found = _accuracies(final, held, weights, total)
+            if final.judge is None:
+                counts = _counts_on_features(final, held, weights)
+        if final.judge is not None:
+            with uncontained(model):
+                counts = _counts_in_step(final, val, weights, has_classes=seen.target.ndim == 1)
+        found = _accuracies(total(counts))
         if not apply or found.gain <= 0:
             return found
         found = _with_losses(found, final, weights, loss, val, distributed)
@@ -234,7 +234,7 @@ def refit(
 
 def _labelled(loaders: Sequence[Iterable[Any]], final: FinalLayers) -> Iterator[tuple[int, Any]]:
     """Each batch that has a target, with its loader's index."""
-    io, target = final.route.io, final.route.plan.target
+    io, target = final.route.io, (final.judge or final.route).plan.target
     for index, loader in enumerate(loaders):
         for batch in loader:
             if io.has_target(batch) or target.loss is not None or target.path in tensors_of(batch):
@@ -270,11 +270,33 @@ def _solve(final: FinalLayers, seen: Features, held: Features, l2: float | None,
     return _fit_classes(final, seen, l2, distributed)
 
 
-def _accuracies(final: FinalLayers, held: Features, weights: list[Weights], total: Callable[[Tensor], Tensor]) -> Refit:
-    before = _right(final, held, [block.weights() for block in final.blocks])
-    after = _right(final, held, weights)
-    counts = [before.sum(), after.sum(), (before != after).sum(), (~held.target.isnan()).sum()]
-    was, now, differ, count = total(torch.stack(counts)).tolist()
+def _counts_on_features(final: FinalLayers, held: Features, weights: list[Weights]) -> Tensor:
+    present = [block.weights() for block in final.blocks]
+    before, after = (_right(final.scores(held, chosen), held.target) for chosen in (present, weights))
+    return _counts(before, after, held.target)
+
+
+def _counts_in_step(
+    final: FinalLayers, val: Sequence[Iterable[Any]], weights: list[Weights], has_classes: bool
+) -> Tensor:
+    counts = torch.zeros(4, dtype=torch.long)
+    for _, batch in _labelled(val, final):
+        before, target = final.judged(batch)
+        with _trying(final.blocks, weights):
+            after, _ = final.judged(batch)
+        if has_classes and target.ndim == 2:
+            target = target.argmax(1)
+        counts += _counts(_right([before], target), _right([after], target), target)
+    return counts
+
+
+def _counts(before: Tensor, after: Tensor, target: Tensor) -> Tensor:
+    """How many were right before, are right after, have changed, and have a label."""
+    return torch.stack([before.sum(), after.sum(), (before != after).sum(), (~target.isnan()).sum()])
+
+
+def _accuracies(counts: Tensor) -> Refit:
+    was, now, differ, count = counts.tolist()
     if not count:
         raise ExtendError("The held-out data have no labelled example, so a re-fit cannot be judged. Check the loader.")
     return Refit(was / count, now / count, (now - was) / count, Z * math.sqrt(differ) / count)
@@ -415,10 +437,10 @@ def _near(features: Tensor, block: Block) -> Tensor:
     return features.to(block.layer.weight.device) if features.nbytes <= ON_DEVICE else features
 
 
-def _right(final: FinalLayers, held: Features, weights: list[Weights]) -> Tensor:
-    """Whether each held-out class, or each label, is predicted."""
-    predicted = [x.argmax(1) if held.target.ndim == 1 else (x > 0).float() for x in final.scores(held, weights)]
-    return torch.cat(predicted) == held.target
+def _right(scores: Iterable[Tensor], target: Tensor) -> Tensor:
+    """Whether each held-out class, or each label, is predicted. The scores come some rows at a time."""
+    predicted = [x.argmax(1) if target.ndim == 1 else (x > 0).float() for x in scores]
+    return torch.cat(predicted) == target
 
 
 def _learns_a_lead(module: nn.Module) -> bool:

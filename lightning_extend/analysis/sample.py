@@ -1,5 +1,6 @@
 """A fair sample of a loader's rows, summarised at every depth in one pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,14 +15,23 @@ from ..graph.survey import Survey, canonical
 from ..graph.taps import INPUT, tapped
 from ..tasks import Task, is_missing
 from .route import Route, model_in
+from .row_order import RowOrder, require_rows, rows_of
 from .summaries import summarise
 
 
 class Reservoir:
-    """At most ``size`` rows: their targets, and each layer's summaries. The model runs only on rows that enter it."""
+    """At most ``size`` rows: their targets, and each layer's summaries. The model runs only on rows that enter it.
 
-    def __init__(self, route: Route, task: Task | None, layers: list[str] | None, size: int) -> None:
+    Args:
+        target_of: Gives a batch's target.
+    """
+
+    def __init__(
+        self, route: Route, target_of: Callable[[Any], Tensor], task: Task | None, layers: list[str] | None, size: int
+    ) -> None:
         self.route, self.task, self.layers, self.size = route, task, layers, size
+        self.target_of = target_of
+        self.order = RowOrder(route, self._observed)
         self.io = route.io
         self.model = route.layers_of(model_in(route.module, route.io))
         self.seen = 0
@@ -30,15 +40,35 @@ class Reservoir:
         self.summaries: dict[str, list[Tensor]] = {}
 
     def add(self, batch: Any) -> None:
-        inputs = self.route.inputs(batch)
-        given = self.io.get_target(batch)
-        if not given.ndim or len(given) != inputs.size:
-            raise ExtendError(f"A batch of {inputs.size} inputs has a target of shape {tuple(given.shape)}.")
-        targets = _as_columns(given, self.task)
         if not self.flipped:
-            self._prepare(inputs.rows(slice(3)).map(Tensor.clone))
-            self.targets = targets.new_empty(self.size, targets.shape[1])
-            self.dtype = given.dtype
+            self._start(batch)
+        for piece in self.order.pieces(batch):
+            self._add(piece)
+
+    def _start(self, batch: Any) -> None:
+        inputs = self.route.inputs(batch)
+        given = self._target(batch, inputs.size)
+        self.targets = torch.empty(self.size, _as_columns(given, self.task).shape[1], dtype=torch.float64)
+        self.dtype = given.dtype
+        self._prepare(self._rows(batch, inputs, list(range(min(3, inputs.size)))).map(Tensor.clone))
+
+    def _target(self, batch: Any, size: int) -> Tensor:
+        given = self.target_of(batch)
+        if not given.ndim or len(given) != size:
+            raise ExtendError(f"A batch of {size} inputs has a target of shape {tuple(given.shape)}.")
+        return given
+
+    def _rows(self, batch: Any, inputs: Inputs, rows: list[int]) -> Inputs:
+        """A step gets the whole batch, with whatever else that has for each example."""
+        return self.route.inputs(rows_of(batch, rows, inputs.size)) if self.route.is_step else inputs.rows(rows)
+
+    def _observed(self, batch: Any) -> list[Tensor]:
+        summaries = self._summaries(self.route.inputs(batch))
+        return [self.target_of(batch), *(pooled for pooled, _ in summaries.values())]
+
+    def _add(self, batch: Any) -> None:
+        inputs = self.route.inputs(batch)
+        targets = _as_columns(self._target(batch, inputs.size), self.task)
         if targets.shape[1] != self.targets.shape[1]:
             raise ExtendError("The target's width varies between batches. A probe needs one target per example.")
         rows, slots = self._admit((~targets.isnan()).any(1).nonzero()[:, 0])
@@ -46,8 +76,9 @@ class Reservoir:
             return
         self.targets[slots] = targets[rows]
         if len(rows) < inputs.size:
-            inputs = inputs.rows(rows)
+            inputs = self._rows(batch, inputs, rows)
         for tap, views in self._summaries(inputs).items():
+            require_rows(list(views), len(rows), self.route)
             if tap not in self.summaries:
                 self.summaries[tap] = [torch.empty(self.size, view.shape[1], dtype=view.dtype) for view in views]
             for kept, view in zip(self.summaries[tap], views, strict=True):

@@ -52,7 +52,7 @@ class DepthProbe(ResultCallback):
         loader = train_loader(trainer) if self.loader is None else self.loader
         if loader is None:
             raise ExtendError("DepthProbe has no data. Give the Trainer a training loader, or set loader=.")
-        find = partial(find_route, io=self.io_of(pl_module), scores=False, transferred=True)
+        find = partial(find_route, io=self.io_of(pl_module), transferred=True)
         task: Any = self.task
         if isinstance(pl_module, ExtendModule):
             route_for = partial(find, pl_module.network, steps=())

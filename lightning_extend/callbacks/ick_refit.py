@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from ..analysis.final_layers import FinalLayers
-from ..analysis.refit import Refit, RefitResult, is_named, loss_of, refit
+from ..analysis.refit import Refit, RefitResult, loss_of, refit
 from ..analysis.route import find_route, plain_model
 from ..batches import ModelIO
 from ..errors import ExtendError
@@ -107,7 +107,7 @@ class ICKRefit(ResultCallback):
         learning = [p for group in _groups(trainer) for p in group["params"] if p.requires_grad]
         with as_in_validation(trainer), uncontained(plain_model(pl_module)):
             route = find_route(pl_module, example, io, head=self.layer, transferred=True)
-            self._final = FinalLayers(route, example, is_named(self.layer, io), learning)
+            self._final = FinalLayers(route, example, self.layer, learning)
             self._final.read([(first, None)])  # A wrong target is then an error now, not at the first boundary.
             if self.apply:
                 loss_of(self._final, transferred=True)(example, 0)  # And so is a loss that cannot be computed.

@@ -109,7 +109,7 @@ class Snapshot:
 
     def _keep_container(self, container: Any) -> list[Any]:
         """Returns its items. A subclass may refuse to be changed, so the methods are those of its built-in class."""
-        kind = _built_in_class(type(container))
+        kind: Any = next(parent for parent in CONTAINERS if issubclass(type(container), parent))
         keys, items = _contents(container, kind)
         self._undo.append(partial(_refill, container, kind, keys, items))
         return items
@@ -152,9 +152,10 @@ def _is_plain_array(value: Any) -> bool:
 
 def _is_plain_object(value: Any) -> bool:
     """Whether its attributes are its state, and only its holder changes them. A lock says that other threads do."""
-    if issubclass(type(value), nn.Module):  # Such as a metric in a plain dict.
+    kind: type = type(value)
+    if issubclass(kind, nn.Module):  # Such as a metric in a plain dict.
         return not _is_lazy(value)
-    if _is_shared(type(value)):
+    if _is_shared(kind):
         return False
     return not any(issubclass(type(item), LOCKS) for item in getattr(value, "__dict__", {}).values())
 
@@ -167,12 +168,6 @@ def _is_shared(kind: type) -> bool:
     return any(str(parent.__module__).partition(".")[0] in SHARED_PACKAGES for parent in parents)
 
 
-@cache
-def _built_in_class(kind: type) -> Any:
-    return next(parent for parent in CONTAINERS if issubclass(kind, parent))
-
-
-@cache
 def _slots_of(kind: type) -> list[Any]:
     members = (member for parent in kind.__mro__ if "__slots__" in vars(parent) for member in vars(parent).values())
     return [member for member in members if isinstance(member, MemberDescriptorType)]
