@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..activations.store import Store
-from ..batches import tensors_in
+from ..batches import has_forward, tensors_in
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_rows, is_linear, resized
 from ..graph.pooling import token_mask
@@ -137,7 +137,12 @@ class FinalLayers:
 
     def _find_in_forward(self, step: Route, layer: str | None, refusal: _NoHead) -> None:
         cause = "does not take its scores from one call of a plain final layer, row for row"
-        self.route = forward_in_place_of(step, self.example, cause, head=layer)
+        try:
+            self.route = forward_in_place_of(step, self.example, cause, head=layer)
+        except ExtendError as error:
+            if self._reads_one_layer or has_forward(step.module):
+                raise
+            raise ExtendError(f"{error} Set layer= if one head's own output is what should be re-fitted.") from error
         self.find()
         if not self._changes_scores(step, [block.name for block in self.blocks]):
             raise refusal

@@ -57,8 +57,8 @@ class Snapshot:
         if _is_lazy(module):
             return []
         for table in (vars(module), own_children(module), own_parameters(module), own_buffers(module)):
-            self._seen.add(id(table))
-            self._keep_container(table)
+            if isinstance(table, dict) and self._is_new(table):  # TorchScript keeps its tables outside Python.
+                self._keep_container(table)
         attributes = [value for value in vars(module).values() if type(value) not in LEAVES]
         held = [*attributes, *own_buffers(module).values()]
         if parameters:
@@ -152,7 +152,7 @@ def _is_plain_array(value: Any) -> bool:
 
 def _is_plain_object(value: Any) -> bool:
     """Whether its attributes are its state, and only its holder changes them. A lock says that other threads do."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, nn.Module):  # Such as a metric in a plain dict.
         return not _is_lazy(value)
     if _is_shared(kind):
