@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtendError
+from ..tasks import MISSING
 from .route import Route
 from .row_order import name_of, rows_of
 
@@ -19,6 +20,10 @@ def target_in_batch(step: Route, batch: Any) -> Callable[[Any], Tensor]:
         target = step.given_target(ready)
         return step.io.get_target(ready) if target is None else target
 
+    def without_dropped(batch: Any) -> Tensor:
+        target = given(batch)
+        return target.masked_fill(target < 0, MISSING) if target.dtype == torch.long else target
+
     computed = step.read(batch).target
     if computed is None or step.io.target is not None:
         return given
@@ -26,7 +31,8 @@ def target_in_batch(step: Route, batch: Any) -> Callable[[Any], Tensor]:
     if step.given_target(ready) is not None or step.io.has_target(ready):
         ours, theirs = (x[x >= 0].cpu().double() for x in (given(batch), computed))
         if torch.equal(ours[: len(theirs)], theirs):  # A step that works in chunks may show only the first.
-            return given
+            # A step that picks its rows has dropped those with a negative label, which so have none.
+            return without_dropped if len(computed) < step.size_of(batch) and (computed >= 0).all() else given
     raise ExtendError(
         f"{name_of(step)} computes its own target, which cannot be paired with the rows of its batch. Set "
         "io=ModelIO(target=...) to a function that gives each row's label."

@@ -205,7 +205,7 @@ def _to_the_scores(route_for: Callable[..., Route], batch: Any, step: Route) -> 
     try:
         scored = route_for(batch, steps=[step.entry.name])
         scored.read(batch)
-    except ExtendError:
+    except (ExtendError, RuntimeError):  # The target may be a new one, whose shape does not fit the step's loss.
         return None
     return scored if scored.is_step else None
 

@@ -58,7 +58,7 @@ class RowOrder:
             self._is_verified = self._keeps_order(self._observe, batch, size)
             self._reorders = not self._is_verified
             if self._reorders:
-                reason = f"{name_of(self._route)} does not keep the rows in their order"
+                reason = f"{name_of(self._route)} does not keep a batch's rows together and in their order"
                 give_up("reading whole batches, and reads one row at a time, which is slower", reason)
         return [rows_of(batch, [row], size) for row in range(size)] if self._reorders else [batch]
 

@@ -284,3 +284,18 @@ def test_a_refit_is_measured_on_the_steps_own_scores(kind, caplog):
     found = refit.result.history[-1]
     assert found.accepted and (found.before, found.after) == pytest.approx((before, accuracy()))
     assert "Gave up" not in caplog.text
+
+
+def test_a_probe_takes_a_new_target_that_the_steps_loss_would_refuse():
+    module = module_with(lambda self, batch: self.loss(batch))
+    x, y = VAL
+    for target in (x[:, 0], x[:, :3].gt(0).float(), x[:, :4].gt(0).float(), y + 7):
+        assert probed(module, batches(x, target)) == pytest.approx(probed(module.net, batches(x, target)))
+
+
+def test_a_probe_leaves_out_the_rows_that_the_step_drops():
+    module = module_with(lambda self, batch: F.cross_entropy(*SCORES["picked"](self, *batch)))
+    x, y = VAL
+    kept = x[:, 1] > x[:, 1].quantile(0.3)
+    expected = probed(module.net, batches(x[kept], y[kept]))
+    assert probed(module, batches(x, y.where(kept, -1))) == pytest.approx(expected, abs=1e-4)
