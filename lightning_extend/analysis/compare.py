@@ -11,7 +11,7 @@ from ..errors import ExtendError
 from ..graph.digest import example_keys
 from ..graph.pooling import token_mask
 from ..metrics import Cannibalisation, LogitDrift
-from ..metrics.scores import classes_last, drift_target, without_padding
+from ..metrics.scores import as_labelled, classes_last, drift_target, without_padding
 from ..reporting.result import Result, Status, Table
 from ..reporting.table import plain
 from ..reporting.terminal import progress
@@ -146,7 +146,8 @@ class _Counts:
             self.lacking = [name for name in old.outputs if name not in new.outputs and name != old.path]
             self.scores_name = old.path
 
-        self.drift.update(new.scores, old.scores, drift_target(labels, old.scores, new.mask))
+        for scored in as_labelled(new.scores, old.scores, drift_target(labels, old.scores, new.mask)):
+            self.drift.update(*scored)
         labels = without_padding(labels, new.scores, new.mask)
         if self.classes is not None and labels is not None:
             self.classes.update(new.scores, labels, old.scores)

@@ -132,7 +132,7 @@ class Collector:
         else:
             return True
         what = f"reusing what {type(self.module).__name__}.{route.entry.name} computes, and runs each batch again"
-        self._fallbacks.give_up(what, reason)
+        self._fallbacks.give_up(what, f"{reason}. That costs only time, and changes no figure")
         return False
 
     # In a pass of its own.

@@ -10,7 +10,7 @@ from ..analysis.drift import DriftResult
 from ..analysis.outputs import DriftOfOutputs, output_metric, shared_outputs, update_output
 from ..analysis.route import Reading
 from ..errors import ExtendError, listing
-from ..metrics.scores import classes_last, drift_target
+from ..metrics.scores import as_labelled, classes_last, drift_target
 from ..modules.base import ExtendModule
 from ..runtime.internals import callbacks_of
 from .collector import Wants
@@ -97,7 +97,9 @@ class LogitDrift(ComparingMonitor):
                 num_old or classes_last(old).shape[-1], task, sync_on_compute=False
             )
             self._width = classes_last(new).shape[-1]
-        self._metrics[part].update(new, old, drift_target(reading.target, old, reading.mask))
+        target = drift_target(reading.target, old, reading.mask)
+        for scored in as_labelled(new, old, target) if part.layer is None else [(new, old, target)]:
+            self._metrics[part].update(*scored)
 
     def _count_other_outputs(self, new: Reading, old: Reading) -> None:
         for name in shared_outputs(new, old):

@@ -1,10 +1,12 @@
 """How to read a model's scores: their layout, their padding, and whether they are probabilities."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..errors import ExtendError
-from ..graph.classifier import class_axis
+from ..graph.classifier import class_axis, resized
 from ..tasks import MISSING, MULTICLASS
 from ..tasks.task import with_class_axis
 
@@ -83,6 +85,16 @@ def without_padding(target: Tensor | None, scores: Tensor, mask: Tensor | None) 
         return target
     padding = (mask == 0).reshape(*mask.shape, *[1] * (target.ndim - 2))
     return torch.where(padding, MISSING, target if target.is_floating_point() else target.long())
+
+
+def as_labelled(new: Tensor, old: Tensor, target: Tensor | None) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """Both models' scores with their target. Maps are resized to their labels, singly, as that takes much memory."""
+    are_maps = target is not None and target.ndim == 3 and new.ndim == old.ndim == 4 and len(target) == len(new)
+    if target is None or not are_maps or new.shape[2:] == target.shape[1:]:
+        yield new, old, target
+        return
+    for after, before, labels in zip(new.split(1), old.split(1), target.split(1), strict=True):
+        yield resized(after.float(), labels[:, None]), resized(before.float(), labels[:, None]), labels
 
 
 def drift_target(target: Tensor | None, scores: Tensor, mask: Tensor | None) -> Tensor | None:

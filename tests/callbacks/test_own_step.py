@@ -2,6 +2,7 @@
 
 import copy
 
+import lightning as L
 import pytest
 import torch
 import torchmetrics
@@ -50,12 +51,10 @@ def test_the_monitors_read_the_steps_scores_and_target(kind, own_loader, caplog)
     assert len([record for record in caplog.records if record.name == "lightning_extend"]) == runs_again
 
 
-@pytest.mark.parametrize("kind", [Normalising, steps.Embedding, steps.Tempering, steps.Keyed])
+@pytest.mark.parametrize("kind", [Normalising, steps.Embedding, steps.Keyed])
 def test_a_plain_reference_gets_the_steps_inputs(kind):
     module, old = kind(), kind(3)
     trainer = fit(module, [lx.LogitDrift(reference=old.net), lx.Cannibalisation(3, old.net)])
-    if kind is steps.Tempering:
-        old.temperature = module.temperature
     expected = figures(old, module)
     assert logged(trainer, expected) == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
@@ -158,6 +157,8 @@ def test_a_step_that_takes_another_branch_on_a_later_batch():
 
 def test_what_cannot_be_followed_is_refused_by_name():
     class TwoLosses(Stepping):
+        forward = L.LightningModule.forward
+
         def __init__(self):
             super().__init__()
             self.other = steps.net()

@@ -1,7 +1,9 @@
 """The one route into a user's model: through its own step where it has one, and else through its forward.
 
-``finding`` tries the ``entries`` in turn. It takes a ``trace`` of one batch, from which ``sources`` learns where the
-scores and the target are. The resulting ``route`` then reads every batch, by a ``recording`` of the same step.
+``finding`` tries the ``entries`` in turn. It takes a ``trace`` of one batch, with the ``flow`` of its tensors and the
+``pairing`` of its labels. From that, and from further ``trials`` where it is not enough, ``sources`` and ``targets``
+learn where the scores and their target are. The resulting ``route`` then reads every batch, by a ``recording`` of the
+same step. ``stand_in`` finds a plain old model's place in it.
 """
 
 from .entries import copy_of, plain_model, tensors_of

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -13,11 +14,15 @@ from ...errors import ExtendError, listing
 from ...graph.modes import unwrapped
 from ...graph.taps import find_layer, layer_of
 from ...logs import Fallbacks
-from .entries import ExtendsAModel, Forward, Step, as_batch, aside, overrides, plain_model, size_of, tensors_of
-from .recording import Plan, StandIn
+from .entries import ExtendsAModel, Forward, Step, as_batch, copy_of, overrides, plain_model, size_of, tensors_of
+from .flow import PICKING, Place
+from .recording import Plan
 from .route import Route
-from .sources import ScoreSource, TargetSource, by_example, find_scores, find_target
-from .trace import Place, Trace
+from .sources import Match, NoWholeScores, ScoreSource, by_example, find_scores
+from .stand_in import stand_in_for
+from .targets import Doubt, TargetSource, find_target, from_loss
+from .trace import Trace
+from .trials import forward_gives, keeps_rows, served_by_forward, traced
 
 STEPS = ("validation_step", "training_step")
 
@@ -27,7 +32,11 @@ class _Unsuited(Exception):
 
 
 class _Augments(_Unsuited):
-    """A training step that changes its inputs at random."""
+    """A training step that changes its inputs at random, or mixes its examples."""
+
+
+class _ForwardGivesIt(Exception):
+    """A step that never holds its whole scores, which the forward was seen to give."""
 
 
 def find_route(
@@ -36,7 +45,7 @@ def find_route(
     io: ModelIO | None = None,
     *,
     scores: bool = True,
-    target: bool = True,
+    target: bool | None = True,
     head: str | None = None,
     layers: Sequence[str] = (),
     steps: Sequence[str] = STEPS,
@@ -50,6 +59,7 @@ def find_route(
     Args:
         scores: False if only layers are wanted.
         target: False if the target is not worth a pass of its own, which one that the step computes would take.
+            It still is where it says which tokens or pixels count. None if it is of no use at all.
         head: The layer whose output is the scores, if the caller knows it.
         layers: The taps that must run, and are recorded.
         steps: Those to try, in order. With none, the route is the forward.
@@ -76,6 +86,8 @@ def find_route(
             problems.append(f"Its {name} {reason}.")
             if isinstance(reason, _Augments):
                 given_up = f"its {name} {reason}"
+        except _ForwardGivesIt:
+            break
         except ExtendError as error:
             problems.append(f"Cannot follow {type(module).__name__}.{name}. {error}")
             given_up = f"its {name} could not be followed ({error.__cause__ or error!r})"
@@ -108,40 +120,26 @@ def route_of_old_model(old: nn.Module, new: Route, batch: Any, transferred: bool
     names = dict(old.named_modules())
     layers = [layer for layer in new.plan.layers if layer_of(layer) in names]
     scores = new.plan.scores is not None or not layers
-    find = partial(find_route, old, batch, io, scores=scores, layers=layers, transferred=transferred)
+    find = partial(find_route, old, io=io, scores=scores, target=None, layers=layers, transferred=transferred)
     if isinstance(new.entry, Forward):
         # A module with several parts and no forward can be entered only through its steps.
-        return find(steps=() if _is_callable(old, io) else STEPS)
+        return find(batch, steps=() if _is_callable(old, io) else STEPS)
+    spare = new.spare_labels if new.spare_labels in tensors_of(batch) else None
+    example = batch
+    if spare is not None:
+        example = copy_of(batch)
+        tensors_of(example)[spare].clamp_(max=0)
     steps = [new.entry.name, *STEPS]
     if any(steps_of(old, steps)):
-        return find(steps=steps, loader_index=new.entry.loader_index)
-    return new.with_stand_in(replace(_stand_in(io.get_model(old), new), layers=layers))
+        route = find(example, steps=steps, loader_index=new.entry.loader_index)
+    else:
+        route = new.with_stand_in(replace(stand_in_for(io.get_model(old), new, batch), layers=layers))
+    return route.without_labels(spare) if spare is not None and route.is_step else route
 
 
 def _is_callable(module: nn.Module, io: ModelIO) -> bool:
     weighted = [child for child in module.children() if list(child.parameters())]
     return io.model is not None or has_forward(module) or len(weighted) == 1
-
-
-def _stand_in(old: nn.Module, new: Route) -> StandIn:
-    """The old model in place of the layer that it is an earlier state of, or else of all that the step runs."""
-    weighted = [name for name in new.ran if name and list(new.module.get_submodule(name).parameters(recurse=False))]
-    is_one_call = all(new.ran[name] for name in weighted)
-    own_names = [name for name, _ in old.named_parameters()]
-    for name in new.ran if is_one_call else ():
-        layer = unwrapped(new.module.get_submodule(name))
-        holds_all = not name or all(f"{other}.".startswith(f"{name}.") for other in weighted)
-        if holds_all and type(layer) is type(old) and [key for key, _ in layer.named_parameters()] == own_names:
-            return StandIn(name, old, ends=new.plan.scores is None)
-    if new.plan.scores is None or new.plan.scores.is_layer:
-        return StandIn(new.plan.first.of, old, ends=True)
-    if is_one_call:
-        return StandIn(new.plan.first.of, old, ends=False)
-    raise ExtendError(
-        f"{type(new.module).__name__}.{new.entry.name} computes its scores from several layers, so a plain "
-        f"{type(old).__name__} has no place in it. Give the old model as a {type(new.module).__name__} too, or set "
-        "io=ModelIO(model=...) to the layer whose output it should be compared with."
-    )
 
 
 def steps_of(module: nn.Module, names: Sequence[str]) -> Iterator[str]:
@@ -161,7 +159,7 @@ class _Finder:
         batch: Any,
         io: ModelIO,
         scores: bool,
-        target: bool,
+        target: bool | None,
         head: str | None,
         layers: tuple[str, ...],
     ) -> None:
@@ -184,7 +182,7 @@ class _Finder:
                 ready = step.transferred(example)
             except (AttributeError, RuntimeError) as error:  # A transfer hook needs the Trainer.
                 raise _failed(error) from error
-            trace = self._trace(step, step.arguments(ready), head)
+            trace = traced(self.module, step, step.arguments(ready), head, self._labels_in(ready))
             failure = trace.error if self._lacks(trace, head) else None
             if failure is None:
                 break
@@ -227,7 +225,7 @@ class _Finder:
         source = ScoreSource(place if self.head is None else Place(self.head, 0)) if self.scores else None
         ran: dict[str, bool] = {}
         if self.layers or self.head is not None:
-            trace = self._trace(entry, inputs, self.head)
+            trace = traced(self.module, entry, inputs, self.head)
             remedy = "Set io=ModelIO(model=..., inputs=...) to what should run."
             if trace.error is not None:
                 raise ExtendError(f"{type(model).__name__} failed on a batch with {trace.error!r}. {remedy}")
@@ -238,9 +236,10 @@ class _Finder:
         route = Route(self.module, entry, self.io, Plan(source, TargetSource(), self.layers, place, last), ran)
         return self._with_own_alignment(route, model, entry.inputs(self.batch), self.batch) if self.scores else route
 
-    def _trace(self, entry: Any, inputs: Inputs, head: str | None) -> Trace:
-        with aside(self.module, parameters=entry.name == "training_step"), torch.compiler.set_stance("force_eager"):
-            return Trace(self.module, entry, inputs, head)
+    def _labels_in(self, batch: Any) -> str | None:
+        """The path of the target by ``io``, if that is one of the batch's tensors."""
+        given = self.io.get_target(batch) if self.io.has_target(batch) else None
+        return next((path for path, tensor in tensors_of(batch).items() if tensor is given), None)
 
     def _lacks(self, trace: Trace, head: str | None) -> str:
         """What the run did not reach, in words."""
@@ -250,35 +249,78 @@ class _Finder:
         return listing(missing) if missing or trace.calls else "a layer with weights"
 
     def _route(self, step: Step, trace: Trace, ready: Any, head: str | None) -> Route:
-        tensors = tensors_of(ready)
-        given = self.io.get_target(ready) if self.io.has_target(ready) else None
-        source, target, match = None, TargetSource(), None
-        if self.scores:
-            size = size_of(ready)
-            labels = next((path for path, tensor in tensors.items() if tensor is given), None)
-            source, match = find_scores(trace, self.io, head, size, tensors, labels)
-        if match is not None and match.use.target is not None:
-            scores = by_example(match.use.scores, size) if match.call is None else match.call.outputs[match.path]
-            target = find_target(match, scores, tensors, given, told=self.io.target is not None)
-            if target.loss is not None and not self.target:
-                target = TargetSource()
+        if not self.scores:
+            last = self._last(trace, None, TargetSource()) if head is None else Place(head, 0)
+            plan = Plan(None, TargetSource(), self.layers, trace.first.place, last)
+            route = Route(self.module, step, self.io, plan, trace.layers_run())
+            route.input_weights = trace.first.fed.weights
+            return route
 
-        first = trace.first
-        last = self._last(trace, source, target)
-        if head is not None and source is None:
-            last = Place(head, 0)
-        plan = Plan(source, target, self.layers, first.place, last)
-        route = Route(self.module, step, self.io, plan, trace.layers_run())
-        if source is not None and (match is None or match.use.target is None):
+        source, match = self._scores(trace, ready, head)
+        doubt = None
+        try:
+            target = self._target(step, trace, match, ready, head)
+        except Doubt as error:
+            target = TargetSource()
+            doubt = f"Cannot follow the labels in {type(self.module).__name__}.{step.name}. {error}"
+        has_tokens = match.scores is not None and by_example(match.scores, size_of(ready)).ndim > 2
+        is_worth_a_pass = self.target or (self.target is not None and has_tokens)
+        if target.places and not is_worth_a_pass:
+            target = TargetSource()
+
+        first = trace.first_of(match.lineage)
+        plan = Plan(source, target, self.layers, first.place, self._last(trace, source, target))
+        route = Route(self.module, step, self.io, plan, trace.layers_run(first))
+        route.doubt = doubt
+        route.input_weights = first.fed.weights
+        route.score_weights = match.lineage.weights - trace.weights_in_calls()
+        route.spare_labels = self._spare_labels(trace, match, ready, plan)
+        if from_loss(match) is None and target == TargetSource():
             return self._with_own_alignment(route, self.module.get_submodule(first.place.of), first.inputs, ready)
         return route
+
+    def _spare_labels(self, trace: Trace, match: Match, ready: Any, plan: Plan) -> str | None:
+        path = self._labels_in(ready)
+        if path is None or path in match.lineage.batch or match.lineage.edits & PICKING:
+            return None
+        passed = set(takewhile(lambda place: place != plan.last, trace.events))
+        losses = [use for use in trace.uses if use.place in passed and use.within is None]
+        is_read = any(path in use.labels for use in losses)
+        is_read |= match.loss is not None and path in match.loss.lineage.batch
+        return path if is_read and not tensors_of(ready)[path].is_floating_point() else None
+
+    def _scores(self, trace: Trace, ready: Any, head: str | None) -> tuple[ScoreSource, Match]:
+        served = partial(served_by_forward, self.module, trace, self.io)
+        tensors = tensors_of(ready)
+        try:
+            return find_scores(trace, self.io, head, size_of(ready), tensors, self._labels_in(ready), served)
+        except NoWholeScores as lack:
+            if forward_gives(self.module, self.io, self.batch, lack, trace, self._labels_in(ready)):
+                raise _ForwardGivesIt from lack
+            raise
+
+    def _target(self, step: Step, trace: Trace, match: Match, ready: Any, head: str | None) -> TargetSource:
+        """The target's source. One in the batch is good only if the scores are in the batch's order."""
+        given = self.io.get_target(ready) if self.io.has_target(ready) else None
+        told = self.io.target is not None
+        size = size_of(ready)
+        target = find_target(trace, match, size, tensors_of(ready), given, told, callable(self.io.target))
+        if target.loss is not None or callable(self.io.target):
+            return target
+        if keeps_rows(self.module, step, ready, match, head):
+            return target
+        if step.name == "training_step":
+            raise _Augments("mixes the examples of a batch, as augmentation does")
+        computed = from_loss(match)
+        if computed is not None and not told:
+            return computed
+        raise Doubt("Its scores are not in the order of the batch's examples.")
 
     def _last(self, trace: Trace, source: ScoreSource | None, target: TargetSource) -> Place:
         """The last event that matters. The step's later metrics and logging must not run again."""
         wanted = {*map(layer_of, self.layers)}
         places = set() if source is None else {source.place, *source.others}
-        if target.loss is not None:
-            places.add(target.loss)
+        places.update(target.places)
         for call in trace.calls:
             if call.place.turn == 0 or wanted & call.ran:
                 places.add(call.place)
@@ -296,11 +338,11 @@ class _Finder:
         if takes_argument(model, "labels"):
             labelled = Inputs(inputs.args, inputs.kwargs | {"labels": given.clone()})
             entry = Forward(model, self.io)
-            trace = self._trace(entry, labelled, None)
+            trace = traced(self.module, entry, labelled, None)
             if trace.error is None and trace.uses:
                 _, match = find_scores(trace, ModelIO(), None, len(given), {}, None)
-                if match is not None and match.call is not None and match.use.target is not None:
-                    found = find_target(match, match.call.outputs[match.path], {}, given, told=True)
+                if match.call is not None and from_loss(match) is not None:
+                    found = find_target(trace, match, len(given), {}, given, told=True, is_function=False)
                     route.plan = replace(route.plan, target=replace(found, path=None, inner_classes=None))
                     return route
         present = given >= 0

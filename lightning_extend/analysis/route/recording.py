@@ -11,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 from ...batches import TARGET_KEYS, Inputs, ModelIO, bind, tensors_in
 from ...errors import ExtendError
 from ...graph.taps import INPUT, first_tensor, layer_of, tapped
-from .sources import ScoreSource, TargetSource
-from .trace import KINDS, Place, loss_arguments
+from .flow import Operation, Place, Site
+from .sources import ScoreSource
+from .targets import TargetSource
+from .trace import KINDS, loss_arguments
 
 NO_OUTPUTS = ("loss", "past_key_values")  # A Transformers model returns these beside its answers.
 
@@ -55,7 +57,7 @@ class Plan:
 
     Attributes:
         scores: None if only layers are wanted.
-        first: The first call of a layer with weights. Its arguments are the inputs as the step prepared them.
+        first: The first call on the way to the scores. Its arguments are the inputs as the step prepared them.
         last: The call or use after which the rest of the step adds nothing.
     """
 
@@ -72,7 +74,7 @@ class Plan:
     @property
     def places(self) -> list[Place]:
         heads = [] if self.scores is None else [self.scores.place, *self.scores.others]
-        return [place for place in (self.first, self.last, self.target.loss, *heads) if place is not None]
+        return [place for place in (self.first, self.last, *self.target.places, *heads) if place is not None]
 
     @property
     def tapped(self) -> set[str]:
@@ -92,6 +94,11 @@ class StandIn:
     model: nn.Module
     ends: bool
     layers: Sequence[str] = ()  # Those of its own to record.
+
+    def replaces(self, place: Place, first: Place) -> bool:
+        """One that ends the step waits for the pass that gives the scores."""
+        is_early = self.ends and place.of == first.of and place != first
+        return place.of == self.layer and not is_early
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         inputs = self._inputs(args, kwargs)
@@ -129,19 +136,20 @@ class Recording(TorchFunctionMode):
         self.reading = Reading()
         self.output: Any = None
         self.fed: Inputs | None = None
-        self.loss_target: Tensor | None = None
+        self.computed: dict[Place, Tensor] = {}  # The target and its mask, if the step computes them.
         self.no_scores: ExtendError | None = None
         self._io = io
         self._stops = stops
         self._stand_in = stand_in
         self._turns: Counter[Any] = Counter()
+        self._at_sites = {place.of.function for place in plan.target.places if isinstance(place.of, Site)}
 
     def hear(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         place = self._next(name)
         if place == self.plan.first:
             self.fed = Inputs(tuple(dict(arg) if isinstance(arg, Mapping) else arg for arg in args), kwargs)
         self._keep_layer(name + INPUT, place.turn, (args, kwargs))
-        if self._stand_in is not None and name == self._stand_in.layer:
+        if self._stand_in is not None and self._stand_in.replaces(place, self.plan.first):
             output, self.reading.layers = self._stand_in.run(args, kwargs)
             if self._stand_in.ends:
                 self._keep_scores(output)
@@ -168,9 +176,15 @@ class Recording(TorchFunctionMode):
                 if self.plan.scores is not None and place == self.plan.scores.place:
                     self.output = self.reading.scores = scores
                 if place == self.plan.target.loss:
-                    self.loss_target = target
+                    self.computed[place] = target
                 self._stop_at(place)
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if function in self._at_sites:
+            place = self._next(Site.calling(function))
+            if place in self.plan.target.places:
+                self.computed[place] = Operation.of(function, args, kwargs or {}, result).made[0].detach().clone()
+                self._stop_at(place)
+        return result
 
     def _next(self, of: Any) -> Place:
         self._turns[of] += 1

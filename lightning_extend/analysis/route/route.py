@@ -14,7 +14,8 @@ from ...graph.modes import device_of, evaluating
 from ...torch_internals import own_buffers, own_children, own_parameters, with_tables
 from .entries import Forward, Step, as_batch, aside, size_of, tensors_of
 from .recording import Finished, Plan, Reading, Recording, StandIn, is_encoder_decoder, scores_in
-from .sources import TargetSource, by_example
+from .sources import by_example
+from .targets import TargetSource
 from .trace import taps_on
 
 
@@ -30,6 +31,10 @@ class Route:
         ran: The layers that ran when it was traced, each with whether that was during the first call. It is empty if
             the route needed no trace.
         doubt: Why the target cannot be trusted, if it cannot.
+        input_weights: The module's tensors with which the step itself prepares the inputs.
+        score_weights: Those that it applies to its layers' outputs.
+        spare_labels: The path of the batch's labels, if the scores do not depend on them, but a run must get past a
+            loss or a margin that does. An old model would fail there on a new class.
     """
 
     def __init__(
@@ -48,6 +53,9 @@ class Route:
         self.ran = ran
         self.stand_in = stand_in
         self.doubt: str | None = None
+        self.input_weights: frozenset[str] = frozenset()
+        self.score_weights: frozenset[str] = frozenset()
+        self.spare_labels: str | None = None
         self.network = self.layers_of(module)
         self._is_aside = False
 
@@ -69,18 +77,28 @@ class Route:
     def with_path(self, path: str) -> "Route":
         """The same route to another tensor of the same output, whose target is the batch's."""
         assert self.plan.scores is not None
-        return self._with(replace(self.plan, scores=replace(self.plan.scores, path=path), target=TargetSource()))
+        scores = replace(self.plan.scores, path=path, probabilities=False)
+        return self._with(replace(self.plan, scores=scores, target=TargetSource()))
 
     def with_stand_in(self, stand_in: StandIn) -> "Route":
         """The same route with another model in it."""
-        plan = replace(self.plan, layers=())
+        plan = replace(self.plan, layers=(), target=replace(self.plan.target, loss=None, mask=None))
+        if plan.scores is not None and plan.last in self.plan.target.places and not plan.scores.others:
+            plan = replace(plan, last=plan.scores.place)
         if plan.scores is not None and plan.scores.place == plan.first:
             plan = replace(plan, last=plan.first, scores=replace(plan.scores, others=()))
         return self._with(plan, stand_in)
 
+    def without_labels(self, path: str) -> "Route":
+        """The same route, on which all those labels are the first class's."""
+        return self._with(replace(self.plan, target=TargetSource(path, inner_classes=1)), self.stand_in)
+
     def _with(self, plan: Plan, stand_in: StandIn | None = None) -> "Route":
         route = Route(self.module, self.entry, self.io, plan, self.ran, stand_in)
         route.doubt = self.doubt
+        route.input_weights = self.input_weights
+        route.score_weights = self.score_weights
+        route.spare_labels = self.spare_labels
         return route
 
     @contextmanager
@@ -149,12 +167,16 @@ class Route:
             given = self.io.get_target(batch) if source.loss is None and self.io.has_target(batch) else None
         if given is None:
             return None
-        return source.aligned(given.to(device_of(self.module), copy=True))
+        target = source.aligned(given.to(device_of(self.module), copy=True))
+        if source.mask is not None and source.mask.path is not None:
+            mask = source.shifted(tensors_of(batch)[source.mask.path].to(target.device), fill=0)
+            target = source.mask.applied(target, mask)
+        return target
 
     def run(self, inputs: Inputs) -> Recording:
         source = self.plan.target
         if source.inner_classes is not None and source.path is not None:
-            # The model computes its loss before it returns, and an old one has no score for a new class's label.
+            # A loss is computed before the run ends, and an old one has no score for a new class's label.
             labels = tensors_of(inputs.args[0])[source.path]
             fitting = labels.where(labels == source.ignored, labels.clamp(max=source.inner_classes - 1))
             inputs = inputs.map(lambda x: fitting if x is labels else x)
@@ -199,7 +221,8 @@ class Route:
     def is_complete(self, recording: Recording) -> bool:
         """Whether the run went where the traced one did."""
         has_scores = self.plan.scores is None or recording.reading.scores is not None
-        return has_scores and set(self.plan.layers) <= set(recording.reading.layers)
+        has_target = all(place in recording.computed for place in self.plan.target.places)
+        return has_scores and has_target and set(self.plan.layers) <= set(recording.reading.layers)
 
     def complete(self, recording: Recording, target: Tensor | None, size: int) -> None:
         """Gives a recording's reading its target and its mask. ``size`` is the number of examples."""
@@ -208,17 +231,35 @@ class Route:
             raise recording.no_scores
         if not self.is_complete(recording):
             missing = [layer for layer in self.plan.layers if layer not in reading.layers]
+            lacking = "scores" if reading.scores is None else "target"
             raise Strayed(
-                f"On this batch {type(self.module).__name__}.{self.entry.name} gave no {listing(missing) or 'scores'} "
+                f"On this batch {type(self.module).__name__}.{self.entry.name} gave no {listing(missing) or lacking} "
                 "where it did on the first. Set io=ModelIO(model=...) to a layer that gives the scores of every batch."
             )
         if reading.scores is not None and self.plan.scores is not None and not self.plan.scores.is_layer:
             reading.scores = by_example(reading.scores, size)
         reading.target = target
-        if recording.loss_target is not None and reading.scores is not None:
-            reading.target = self.plan.target.placed(recording.loss_target, reading.scores)
+        if reading.scores is not None:
+            reading.target = self.plan.target.completed(target, recording.computed, reading.scores)
+        if self.plan.scores is not None and self.plan.scores.probabilities:
+            self._read_as_logits(reading)
         if recording.fed is not None:
             reading.mask = self._mask_in(recording.fed, reading)
+
+    def _read_as_logits(self, reading: Reading) -> None:
+        """All who count with a label's score take it for a logit."""
+        assert reading.scores is not None
+        scores = reading.scores.to(torch.promote_types(reading.scores.dtype, torch.float32))
+        if self.stand_in is not None and ((scores < 0) | (scores > 1)).any():
+            name = type(self.module).__name__
+            raise ExtendError(
+                f"{name} gives probabilities, and the old {type(self.stand_in.model).__name__} does not. Give the old "
+                f"model as a {name} too, or set io=ModelIO(model=...) to the layer that gives the logits."
+            )
+        limits = torch.finfo(scores.dtype)
+        reading.scores = scores.clamp(limits.tiny, 1 - limits.eps / 2).logit()
+        if reading.path is not None:
+            reading.outputs[reading.path] = reading.scores
 
     def _mask_in(self, fed: Inputs, reading: Reading) -> Tensor | None:
         if is_encoder_decoder(self._first_layer) and reading.scores is not None and reading.scores.ndim == 3:

@@ -1,6 +1,6 @@
-"""Where a step's scores and their target come from, as a trace of one batch shows it."""
+"""Where a step's scores come from, as a trace of one batch shows it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,12 +12,14 @@ from ...batches import ModelIO, tensors_in
 from ...errors import ExtendError, listing
 from ...graph.classifier import class_axis, class_rows, resized
 from ...tasks import MISSING
-from .trace import LOSSES, Call, Kind, Place, Trace, Use, without_ignored
+from .flow import Lineage, Place
+from .trace import LOSSES, Call, Kind, Trace, Use, without_ignored
 
 # Which of a layer's scores reach the loss.
 Part = Literal["all", "all but the last token", "labelled tokens", "resized"]
-# How a batch's labels line up with the scores. A causal language model is scored against the next token.
-Alignment = Literal["as given", "next token", "without the first token"]
+
+RUN_FORWARD = "Set io=ModelIO(inputs=...) to the inputs as the model takes them, so that its forward runs instead."
+LOG_SUM_TOLERANCE = 5e-2  # Of log-probabilities in bfloat16, or with a small number added before the logarithm.
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,13 @@ class ScoreSource:
         place: A layer's call, whose output holds them; or a use, which is given them.
         path: Their path in that output. None leaves it to ``ModelIO``.
         others: The calls of further heads.
+        probabilities: Whether each is its own label's probability.
     """
 
     place: Place
     path: str | None = None
     others: tuple[Place, ...] = ()
+    probabilities: bool = False
 
     @property
     def is_layer(self) -> bool:
@@ -40,119 +44,241 @@ class ScoreSource:
 
 
 @dataclass(frozen=True)
-class TargetSource:
-    """Where to read the target.
+class Match:
+    """A use, and the output that it was given. Without a call, the step computes the scores outside any layer.
 
     Attributes:
-        path: Of its tensor in the batch. None leaves it to ``ModelIO``.
-        ignored: The class id that the loss leaves out.
-        loss: The loss that alone is given the target, if the step computes it from the batch.
-        part: Which of the scores that loss is given.
-        inner_classes: How many classes a loss inside the model takes, if there is one.
+        use: None if the step only calls the layer.
+        loss: The loss that was given something made from these scores, such as the scores less a margin.
     """
 
-    path: str | None = None
-    alignment: Alignment = "as given"
-    ignored: int = MISSING
-    loss: Place | None = None
-    part: Part = "all"
-    inner_classes: int | None = None
-
-    def aligned(self, given: Tensor) -> Tensor:
-        target = without_ignored(given, self.ignored)
-        if self.alignment == "as given":
-            return target
-        return F.pad(target[:, 1:], (0, 1), value=MISSING) if self.alignment == "next token" else target[:, 1:]
-
-    def placed(self, target: Tensor, scores: Tensor) -> Tensor:
-        """A loss's target in the layout of the scores."""
-        if self.part == "resized":
-            return target
-        if self.part == "all but the last token":
-            return F.pad(target.reshape(len(scores), -1), (0, 1), value=MISSING)
-        if target.numel() == scores.numel():
-            return target.reshape(scores.shape)
-        return target.reshape(scores.movedim(class_axis(scores), -1).shape[:-1])
-
-
-@dataclass(frozen=True)
-class Match:
-    """A use, and the output that it was given. Without a call, the step computes the scores outside any layer."""
-
-    use: Use
+    use: Use | None
     call: Call | None = None
     path: str = ""
     part: Part = "all"
+    loss: Use | None = None
+
+    @property
+    def evidence(self) -> Use | None:
+        """The use that says what the scores are for."""
+        return self.loss or self.use
+
+    @property
+    def place(self) -> Place:
+        return self._holder.place
+
+    @property
+    def scores(self) -> Tensor | None:
+        """None if no rule finds them in the layer's output."""
+        holder = self._holder
+        return holder.outputs.get(self.path) if isinstance(holder, Call) else holder.scores
+
+    @property
+    def lineage(self) -> Lineage:
+        holder = self._holder
+        if isinstance(holder, Use):
+            return holder.lineage
+        return holder.lineages.get(self.path, holder.fed.joined(Lineage(calls=frozenset([holder.place]))))
+
+    @property
+    def _holder(self) -> Call | Use:
+        holder = self.call or self.use
+        assert holder is not None
+        return holder
+
+
+class NoWholeScores(ExtendError):
+    """No one tensor of the step holds the batch's scores. The module's forward may give them.
+
+    Attributes:
+        matches: What the step has in their place.
+        are_parts: Whether those are the scores, in parts. Otherwise they only have their shape.
+    """
+
+    def __init__(self, problem: str, matches: list[Match], are_parts: bool) -> None:
+        super().__init__(f"{problem} {RUN_FORWARD}")
+        self.matches = matches
+        self.are_parts = are_parts
 
 
 def find_scores(
-    trace: Trace, io: ModelIO, head: str | None, size: int, tensors: Mapping[str, Tensor], labels: str | None
-) -> tuple[ScoreSource, Match | None]:
-    """The source of the scores, and the use that showed it. Raises if the trace does not settle it.
+    trace: Trace,
+    io: ModelIO,
+    head: str | None,
+    size: int,
+    tensors: Mapping[str, Tensor],
+    labels: str | None,
+    served: Callable[[list[Match]], list[Match]] = lambda matches: [],
+) -> tuple[ScoreSource, Match]:
+    """The source of the scores, and what showed it. Raises if the trace does not settle it.
 
     Args:
         head: The layer that the user named.
         size: The number of examples.
         tensors: Those of the batch, by path.
         labels: The path of the default target among them.
+        served: Of the matches of several heads, those whose head the module's forward runs.
     """
     calls = [call for call in trace.calls if head in (None, call.place.of)]
     final = [call for call in calls if call.final]
+    answers = _label_paths(trace, tensors, labels)
     matches = [_match(use, calls, tensors) for use in trace.uses]
-    matches = [match for match in matches if match.call or (head is None and _stands_alone(match.use, final, size))]
-    if not matches:
-        call = calls[-1] if head is not None else _only_head(trace, final)
-        return ScoreSource(call.place), None
-
-    best = min(_rank(match, labels) for match in matches)
-    matches = [match for match in matches if _rank(match, labels) == best]
-    heads = list(dict.fromkeys(match.call.place.of for match in matches if match.call))
-    if len(heads) > 1:
-        raise _several_heads(heads)
-    match = next((match for match in matches if _is_default(match, io)), matches[0])
-    source = ScoreSource(match.use.place) if match.call is None else _layer_source(match, io)
-    if head is None:
-        source = replace(source, others=_other_heads(final, match))
-    if match.call is not None and source.path is None and not _is_default(match, io):
-        return source, None  # The loss is about another output, and so is its target.
-    return source, match
-
-
-def find_target(
-    match: Match, scores: Tensor, tensors: dict[str, Tensor], given: Tensor | None, told: bool
-) -> TargetSource:
-    """How to get the target that the loss was given.
-
-    Args:
-        tensors: Those of the batch.
-        given: The target by ``ModelIO``. ``told`` says that the user set that field.
-    """
-    use = match.use
-    assert use.target is not None
-    from_loss = TargetSource(loss=use.place, part=match.part)
-    plain = TargetSource(ignored=use.ignored)
-    if use.within is not None and use.kind == Kind.CLASS_LOSS and use.origin is not None:
-        plain = replace(plain, inner_classes=scores.shape[class_axis(scores)])
-    if match.part == "labelled tokens":
-        return replace(plain, path=use.origin)
-
-    wanted = from_loss.placed(use.target, scores)
-    if told:
-        candidate = given
-    elif use.origin is not None:
-        candidate = tensors[use.origin]
+    matches = [match for match in matches if match.call or (head is None and _stands_alone(match, final, size))]
+    outputs = [_output_of(call, io) for call in (final if head is None else calls)]
+    matches = _undistorted(matches, outputs, answers)
+    is_used = bool(matches)
+    if is_used:
+        best = min(_rank(match, labels) for match in matches)
+        matches = [match for match in matches if _rank(match, labels) == best]
     else:
-        return TargetSource() if _spells_out(wanted, given) else from_loss
-    if candidate is None:
-        return TargetSource()
-    alignments: list[Alignment] = ["as given"]
-    if candidate.ndim == 2 and scores.ndim == 3:
-        alignments += ["next token", "without the first token"]
-    for alignment in alignments:
-        source = replace(plain, alignment=alignment, path=use.origin)
-        if _same_values(source.aligned(candidate), wanted):
-            return source
-    return plain if told else from_loss
+        matches = outputs
+        if head is None:
+            _check_unused(trace, final)
+
+    matches = _of_one_head(matches, served)
+    matches = [match for match in matches if _is_default(match, io)] or matches
+    true = [match for match in matches if not _is_distorted(match, answers)]
+    if not true:
+        problem = "What it gives its loss is computed from the labels, or is no log-probability, so it is no score."
+        raise NoWholeScores(problem, matches, are_parts=False)
+    match = _of_whole_clean_batch(true, size)
+
+    if match.call is None:
+        source = ScoreSource(match.place)
+    elif match.use is None:
+        source = ScoreSource(match.place)
+        if head is None and match.call.reweighted:
+            raise _reweighted(match.call)
+    else:
+        source = _layer_source(match, io)
+    if head is None and is_used:
+        source = replace(source, others=_other_heads(final, match))
+    if match.call is not None and match.use is not None and source.path is None and not _is_default(match, io):
+        return source, _output_of(match.call, io)  # The loss is about another output, and so is its target.
+    return replace(source, probabilities=_are_probabilities(match)), match
+
+
+def _output_of(call: Call, io: ModelIO) -> Match:
+    """The tensor that ``io`` takes from a call's output."""
+    matches = (Match(None, call, path) for path in call.outputs)
+    return next((match for match in matches if _is_default(match, io)), Match(None, call))
+
+
+def _label_paths(trace: Trace, tensors: Mapping[str, Tensor], labels: str | None) -> set[str]:
+    """The batch's tensors that no score may be computed from. A decoder may read the tokens that it is to predict."""
+    losses = [use for use in trace.uses if use.kind in (Kind.CLASS_LOSS, Kind.LABEL_LOSS)]
+    paths = {path for use in losses if len(use.labels) == 1 for path in use.labels}
+    final = {call.place for call in trace.calls if call.final}
+    if labels is not None and any(pairing.is_followed and pairing.calls & final for pairing in trace.pairings.found):
+        paths.add(labels)
+
+    def holds_labels(x: Tensor) -> bool:
+        return x.ndim > 0 and (x.numel() == len(x) or (x.ndim > 2 and not x.is_floating_point()))
+
+    return {path for path in paths if path in tensors and holds_labels(tensors[path])}
+
+
+def _is_distorted(match: Match, answers: set[str]) -> bool:
+    """Whether the tensor contains the labels, as a margin puts them in, or is a focal loss's weighted logarithm."""
+    read = match.lineage.batch
+    if read & answers and read - answers:
+        return True
+    use = match.use
+    if match.call is not None or use is None or use.place.of is not F.nll_loss:
+        return False
+    return bool((use.scores.float().logsumexp(class_axis(use.scores)).abs() > LOG_SUM_TOLERANCE).any())
+
+
+def _undistorted(matches: list[Match], outputs: list[Match], answers: set[str]) -> list[Match]:
+    """Each loss of distorted scores goes back to the true ones of the same head, if the step has them."""
+    true = [match for match in [*matches, *outputs] if not _is_distorted(match, answers)]
+    found = []
+    for match in matches:
+        assert match.use is not None and match.scores is not None
+        if not _is_distorted(match, answers):
+            found.append(match)
+        elif match.use.kind in LOSSES:
+            same_head = (other for other in true if _layers_in(other) == _layers_in(match))
+            same_shape = [x for x in same_head if x.scores is not None and x.scores.numel() == match.scores.numel()]
+            same_pass = [other for other in same_shape if other.lineage.calls == match.lineage.calls]
+            found.append(replace((same_pass or same_shape)[0], loss=match.use) if same_shape else match)
+    return found
+
+
+def _layers_in(match: Match) -> set[str]:
+    return {place.of for place in match.lineage.calls}
+
+
+def _of_one_head(matches: list[Match], served: Callable[[list[Match]], list[Match]]) -> list[Match]:
+    """Of several heads, the one that the module's own forward runs."""
+
+    def heads_of(some: list[Match]) -> list[str]:
+        return list(dict.fromkeys(match.call.place.of for match in some if match.call))
+
+    if len(heads_of(matches)) < 2:
+        return matches
+    own = [match for match in matches if match.place.of == ""] or served(matches)
+    if len(heads_of(own)) != 1:
+        raise ExtendError(
+            f"It runs the heads {listing(heads_of(matches))}, and nothing tells which gives the scores. Set "
+            "io=ModelIO(model=...) to that one."
+        )
+    return own
+
+
+def _of_whole_clean_batch(matches: list[Match], size: int) -> Match:
+    """Of a head's several passes, the one on the whole batch whose inputs all the others only changed further."""
+    passes = list({match.place: match for match in reversed(matches)}.values())[::-1]
+    if len(passes) == 1 or any(match.scores is None for match in passes):
+        return passes[0]
+    whole = [match for match in passes if _is_whole(match, passes, size)]
+    if not whole:
+        raise NoWholeScores("It scores the batch in parts.", passes, are_parts=True)
+    for match in whole:
+        if all(other is match or _is_no_cleaner(other, match) for other in whole):
+            return match
+    raise ExtendError(f"It scores the batch several times, and nothing tells which pass counts. {RUN_FORWARD}")
+
+
+def _is_whole(match: Match, passes: list[Match], size: int) -> bool:
+    assert match.scores is not None
+    use = match.evidence
+    if use is not None and use.target is not None and match.call is None and len(match.scores) > size:
+        # Flattened tokens do not show how many examples they are of, but a part is smaller than the whole.
+        return all(other.scores is not None and len(other.scores) <= len(match.scores) for other in passes)
+    return len(match.scores) >= size
+
+
+def _is_no_cleaner(other: Match, match: Match) -> bool:
+    assert other.scores is not None and match.scores is not None
+    if other.scores.shape == match.scores.shape and close(other.scores, match.scores):
+        return True
+    theirs, ours = (None if x.evidence is None else x.evidence.target for x in (other, match))
+    if theirs is not None and ours is not None and not same_values(theirs, ours):
+        return False
+    if other.lineage.calls == match.lineage.calls:  # Both come from one pass.
+        return True
+    if other.call is not None and match.call is not None and _have_same_inputs(other.call, match.call):
+        return True
+    if not match.lineage.batch:
+        return False
+    is_same_data = other.lineage.batch >= match.lineage.batch
+    return not other.lineage.batch or (is_same_data and other.lineage.edits > match.lineage.edits)
+
+
+def _have_same_inputs(one: Call, other: Call) -> bool:
+    ours, theirs = one.inputs.tensors, other.inputs.tensors
+    return one.fed == other.fed and len(ours) == len(theirs) and all(map(same_values, ours, theirs))
+
+
+def _are_probabilities(match: Match) -> bool:
+    """Whether ``binary_cross_entropy`` got the scores as they are, and not through a sigmoid."""
+    use, scores = match.use, match.scores
+    if use is None or scores is None or use.place.of is not F.binary_cross_entropy:
+        return False
+    if scores.numel() != use.scores.numel():
+        return bool(((scores >= 0) & (scores <= 1)).all())
+    return close(scores, use.scores)
 
 
 def by_example(scores: Tensor, size: int) -> Tensor:
@@ -168,7 +294,7 @@ def _match(use: Use, calls: list[Call], tensors: Mapping[str, Tensor]) -> Match:
         if use.made_from and call.final and call.place not in use.made_from and call.place != use.within:
             continue
         for path, output in call.outputs.items():
-            part = _part_given(output, use) if output.ndim and output.is_floating_point() else None
+            part = part_given(output, use.scores, has_classes=use.kind == Kind.CLASS_LOSS)
             if part is not None:
                 return Match(use, call, path, part)
             if labels is not None and _is_given_labelled_tokens(use, output, labels, call.inputs.mask):
@@ -176,22 +302,22 @@ def _match(use: Use, calls: list[Call], tensors: Mapping[str, Tensor]) -> Match:
     return Match(use)
 
 
-def _part_given(output: Tensor, use: Use) -> Part | None:
-    """Which part of a layer's output the use was given, as it is or through a softmax or a sigmoid."""
+def part_given(output: Tensor, given: Tensor, has_classes: bool) -> Part | None:
+    """Which part of a layer's output was given on, as it is or through a softmax or a sigmoid."""
+    if not output.ndim or not output.is_floating_point():
+        return None
     parts: dict[Part, Tensor] = {"all": output}
     if output.ndim == 3:
         parts["all but the last token"] = output[:, :-1]
-    if output.ndim == use.scores.ndim == 4:
-        parts["resized"] = resized(output, use.scores)
+    if output.ndim == given.ndim == 4:
+        parts["resized"] = resized(output, given)
     for part, scores in parts.items():
-        if scores.numel() != use.scores.numel():
-            continue
-        if use.kind == Kind.CLASS_LOSS and scores.shape[class_axis(scores)] != use.scores.shape[class_axis(use.scores)]:
-            continue
         axis = class_axis(scores)
-        if _close(scores, use.scores):
+        if scores.numel() != given.numel() or (has_classes and scores.shape[axis] != given.shape[class_axis(given)]):
+            continue
+        if close(scores, given):
             return part
-        if any(_close(x, use.scores) for x in (scores.log_softmax(axis), scores.softmax(axis), scores.sigmoid())):
+        if any(close(x, given) for x in (scores.log_softmax(axis), scores.softmax(axis), scores.sigmoid())):
             return part
     return None
 
@@ -208,11 +334,11 @@ def _is_given_labelled_tokens(use: Use, output: Tensor, labels: Tensor, mask: Te
         picked &= mask != 0
     counted = use.target != MISSING
     scores = use.scores[counted]
-    same_labels = _same_values(labels[picked], use.target[counted])
-    return same_labels and output[picked].shape == scores.shape and _close(output[picked], scores)
+    same_labels = same_values(labels[picked], use.target[counted])
+    return same_labels and output[picked].shape == scores.shape and close(output[picked], scores)
 
 
-def _close(ours: Tensor, theirs: Tensor) -> bool:
+def close(ours: Tensor, theirs: Tensor) -> bool:
     """Whether the values agree, but for the rounding of the coarser dtype."""
     if not theirs.is_floating_point():
         return False
@@ -222,8 +348,10 @@ def _close(ours: Tensor, theirs: Tensor) -> bool:
     return any(torch.allclose(x.float().flatten(), theirs, rounding, rounding, equal_nan=True) for x in layouts)
 
 
-def _stands_alone(use: Use, final: list[Call], size: int) -> bool:
+def _stands_alone(match: Match, final: list[Call], size: int) -> bool:
     """Whether a tensor that no layer returned can be the scores."""
+    use = match.use
+    assert use is not None
     if use.within is None and not any(call.place in use.made_from for call in final):
         return False
     if use.kind in LOSSES:
@@ -232,7 +360,8 @@ def _stands_alone(use: Use, final: list[Call], size: int) -> bool:
 
 
 def _rank(match: Match, labels: str | None) -> tuple[bool, Kind, bool, bool]:
-    use = match.use
+    use = match.evidence
+    assert use is not None
     distils = use.kind in LOSSES and use.target is None
     return distils, use.kind, labels is None or use.origin != labels, match.call is None
 
@@ -255,41 +384,28 @@ def _layer_source(match: Match, io: ModelIO) -> ScoreSource:
 
 
 def _other_heads(final: list[Call], match: Match) -> tuple[Place, ...]:
-    feeding = {place.of for place in match.use.made_from}
-    feeding.update(place.of for place in (match.use.within, match.call and match.call.place) if place)
+    use = match.evidence
+    assert use is not None
+    feeding = {place.of for place in use.made_from}
+    feeding.update(place.of for place in (use.within, match.call and match.call.place) if place)
     return tuple(call.place for call in final if call.place.of not in feeding and call.place.turn == 0)
 
 
-def _only_head(trace: Trace, final: list[Call]) -> Call:
-    if trace.error is not None and [call.place.of for call in final] != [""] and len(trace.calls) > 1:
+def _check_unused(trace: Trace, final: list[Call]) -> None:
+    may_have_stopped_short = len(trace.calls) > 1 or trace.failed_in_layer
+    if trace.error is not None and [call.place.of for call in final] != [""] and may_have_stopped_short:
         raise ExtendError(f"It failed before its scores were used, with {trace.error!r}.")
-    heads = list(dict.fromkeys(call.place.of for call in final))
-    if len(heads) > 1:
-        raise _several_heads(heads)
-    if final[0].reweighted:
-        raise ExtendError(
-            f"It combines the output of {heads[0] or 'forward'!r} with further weights, and gives the result to no "
-            "loss of torch's, so its scores cannot be found. Put that last step into a layer, or set "
-            "io=ModelIO(model=...) to the layer to read."
-        )
-    return final[0]
 
 
-def _several_heads(heads: list[str]) -> ExtendError:
+def _reweighted(call: Call) -> ExtendError:
     return ExtendError(
-        f"It runs the heads {listing(heads)}, and nothing tells which gives the scores. Set io=ModelIO(model=...) to "
-        "that one."
+        f"It combines the output of {call.place.of or 'forward'!r} with further weights, and gives the result to no "
+        "loss of torch's, so its scores cannot be found. Put that last step into a layer, or set "
+        "io=ModelIO(model=...) to the layer to read."
     )
 
 
-def _spells_out(wanted: Tensor, given: Tensor | None) -> bool:
-    """Whether the loss's target is the batch's class ids as one-hot or smoothed rows."""
-    if given is None or wanted.ndim != given.ndim + 1 or not wanted.is_floating_point():
-        return False
-    return _same_values(wanted.argmax(class_axis(wanted)), given)
-
-
-def _same_values(ours: Tensor, theirs: Tensor) -> bool:
+def same_values(ours: Tensor, theirs: Tensor) -> bool:
     if ours.numel() != theirs.numel():
         return False
     ours, theirs = (x.flatten().cpu().float() for x in (ours.to(theirs.dtype), theirs))

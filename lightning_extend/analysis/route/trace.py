@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from ...graph.modes import device_of
 from ...graph.random_state import RandomState
 from ...graph.taps import Taps, tapped
 from ...tasks import MISSING
+from .flow import REARRANGING, Flow, Lineage, Operation, Place, Site
+from .pairing import Pairings
 
 
 class Kind(IntEnum):
@@ -43,26 +45,15 @@ KINDS = (
 )
 LOSSES = (Kind.CLASS_LOSS, Kind.LABEL_LOSS, Kind.REGRESSION_LOSS)
 
-# These move a target's values about, or cast them, and change none.
-REARRANGING = {
-    *("__getitem__", "view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "pad"),
-    *("contiguous", "clone", "detach", "to", "type", "type_as", "cpu", "cuda", "long", "int", "float", "double"),
-}
-
-
-class Place(NamedTuple):
-    """One call of a layer, or of one of the functions in ``KINDS``. ``turn`` counts its calls in a step from 0."""
-
-    of: Any
-    turn: int
-
 
 @dataclass
 class Call:
     """A call of a layer with weights.
 
     Attributes:
+        fed: What its inputs were computed from.
         outputs: Copies of the tensors in ``output``, by path.
+        lineages: What each of those was computed from.
         ran: The layers that ran meanwhile.
         outermost: Whether the step called it, and not another layer.
         final: Whether it is outermost, and its output went into no other layer.
@@ -71,11 +62,13 @@ class Call:
 
     place: Place
     inputs: Inputs
+    fed: Lineage
     outermost: bool
     final: bool
     reweighted: bool = False
     output: Any = None
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    lineages: dict[str, Lineage] = field(default_factory=dict)
     ran: set[str] = field(default_factory=set)
 
 
@@ -88,6 +81,8 @@ class Use:
         origin: The path of the batch's tensor that was only rearranged to make the target.
         made_from: The calls whose outputs went into the scores.
         within: The call during which it happened.
+        lineage: All that the scores were computed from.
+        labels: The paths of the batch's tensors that the target was computed from.
     """
 
     place: Place
@@ -97,6 +92,8 @@ class Use:
     origin: str | None
     made_from: frozenset[Place]
     within: Place | None
+    lineage: Lineage
+    labels: frozenset[str]
 
     @property
     def kind(self) -> Kind:
@@ -127,24 +124,30 @@ class Trace(TorchFunctionMode):
 
     Args:
         head: A layer whose calls are recorded even if another layer makes them.
+        labels: The path of the batch's default target.
 
     Attributes:
         calls: The calls that the step itself made, and the head's.
-        events: The places of those calls and of the uses, in the order in which they ended.
+        events: The places of those calls, of the uses and of all else that the step computed, as they ended.
         turns: How often each layer and function ran.
         error: What the step raised, if it did not finish.
+        failed_in_layer: Whether a layer raised it.
         augments: Whether it drew random numbers before its first call.
     """
 
-    def __init__(self, module: nn.Module, entry: Callable[..., Any], inputs: Inputs, head: str | None) -> None:
+    def __init__(
+        self, module: nn.Module, entry: Callable[..., Any], inputs: Inputs, head: str | None, labels: str | None = None
+    ) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.uses: list[Use] = []
         self.events: list[Place] = []
         self.turns: Counter[Any] = Counter()
         self.error: Exception | None = None
+        self.failed_in_layer = False
         self.augments = False
         self._head = head
+        self._is_copying = False
         self._running: Call | None = None
         self._device = device_of(module)
         self._random = RandomState.now(self._device)
@@ -152,6 +155,8 @@ class Trace(TorchFunctionMode):
         self._weights = WeakIdKeyDictionary(dict.fromkeys(module.parameters(), True))  # And what is made from them.
         batch = tensors_in(inputs.args[0]) if inputs.args else {}
         self._origins = WeakIdKeyDictionary({tensor: path for path, tensor in batch.items()})
+        self._flow = Flow(module, batch)
+        self.pairings = Pairings(self._flow, self._origins, None if labels is None else batch.get(labels), labels)
         layers = _tappable(module)
         self._weighted = {name for name, layer in layers.items() if not name or any(True for _ in layer.parameters())}
         with taps_on(module, layers) as taps, self:
@@ -165,9 +170,17 @@ class Trace(TorchFunctionMode):
         """The first call that the step itself made."""
         return next(call for call in self.calls if call.outermost)
 
-    def layers_run(self) -> dict[str, bool]:
+    def first_of(self, lineage: Lineage) -> Call:
+        """The first call that went into a tensor. A teacher, or a pass on noisy inputs, may have come before it."""
+        return next((call for call in self.calls if call.place in lineage.calls), self.first)
+
+    def weights_in_calls(self) -> set[str]:
+        """The module's tensors that went into the output of some call."""
+        return {name for call in self.calls for lineage in call.lineages.values() for name in lineage.weights}
+
+    def layers_run(self, first: Call | None = None) -> dict[str, bool]:
         """Each layer that ran, with whether that was during the first call."""
-        during_first = self.first.ran
+        during_first = (first or self.first).ran
         return {name: name in during_first for name in self.turns if isinstance(name, str)}
 
     def _hear(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -179,35 +192,54 @@ class Trace(TorchFunctionMode):
         if not outermost and name != self._head:
             return forward(*args, **kwargs)
 
-        call = Call(place, Inputs(args, kwargs), outermost, final=outermost, ran={name})
+        given = tensors_in((args, kwargs)).values()
+        call = Call(place, Inputs(args, kwargs), self._flow.of(given), outermost, final=outermost, ran={name})
         if outermost:
             self.augments |= not self.calls and not self._random.is_current(self._device)
-            fed = self._sources(tensors_in((args, kwargs)).values())
+            fed = self._sources(given)
             for earlier in self.calls:
                 earlier.final &= earlier.place not in fed
             self._running = call
         try:
             call.output = forward(*args, **kwargs)
+        except Exception:
+            self.failed_in_layer = True
+            raise
         finally:
             if outermost:
                 self._running = None
         tensors = tensors_in(call.output)
+        self._is_copying = True
         call.outputs = {path: tensor.detach().clone() for path, tensor in tensors.items()}
+        self._is_copying = False
         if outermost:
             self._made_from.update((tensor, frozenset([place])) for tensor in tensors.values())
+            self._flow.returned(place, call.fed, tensors.values())
+        around = Lineage(calls=frozenset([(self._running or call).place]))
+        call.lineages = {path: self._flow.of([tensor]).joined(around) for path, tensor in tensors.items()}
         self.calls.append(call)
         self.events.append(place)
         return call.output
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._is_copying:
+            return function(*args, **kwargs)
         if function in KINDS:
             self._note_use(function, args, kwargs)
         if KINDS.get(function) == Kind.CLASS_LOSS and len(args) > 1 and not args[1].is_floating_point():
             # An old model has no score for a new class's label, and on a GPU that error would end the process.
             args = (args[0], args[1].clamp(max=args[0].shape[min(1, args[0].ndim - 1)] - 1), *args[2:])
         result = function(*args, **kwargs)
-        self._follow(getattr(function, "__name__", ""), args, kwargs, result)
+        operation = Operation.of(function, args, kwargs, result)
+        if not operation.made:
+            return result
+        if self._running is None:
+            loss = Place(function, self.turns[function] - 1) if KINDS.get(function) in LOSSES else None
+            self.events.append(self.pairings.see(Site.calling(function), operation, loss))
+            self._follow_outputs(operation.given, operation.made)
+        self._follow_origin(operation)
+        self._flow.follow(operation, in_layer=self._running is not None)
         return result
 
     def _note_use(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -224,22 +256,23 @@ class Trace(TorchFunctionMode):
         if is_loss and self._sources(given[1:2]):  # The target is a teacher's output, and no label.
             target = None
         within = None if self._running is None else self._running.place
-        self.uses.append(Use(place, scores, target, ignored, origin, made_from, within))
+        lineage = self._flow.of(given[:1])
+        if within is not None:
+            lineage = lineage.joined(Lineage(calls=frozenset([within])))
+        labels = self._flow.of(given[1:2]).batch if is_loss else frozenset()
+        self.uses.append(Use(place, scores, target, ignored, origin, made_from, within, lineage, labels))
         self.events.append(place)
 
-    def _follow(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        first = args[0] if args and isinstance(args[0], Tensor) else None
-        in_place = name in ("__setitem__", "__iadd__", "__isub__") or (name.endswith("_") and name[0] != "_")
-        if first is not None and first in self._origins:
-            if in_place:
-                del self._origins[first]
-            elif name in REARRANGING and isinstance(result, Tensor):
-                self._origins[result] = self._origins[first]
-        if self._running is None:
-            self._follow_outputs(list(tensors_in((args, kwargs)).values()), first if in_place else result)
+    def _follow_origin(self, operation: Operation) -> None:
+        if not operation.given or operation.given[0] not in self._origins:
+            return
+        origin = self._origins[operation.given[0]]
+        if operation.in_place:
+            del self._origins[operation.given[0]]
+        elif operation.name in REARRANGING:
+            self._origins.update((tensor, origin) for tensor in operation.made)
 
-    def _follow_outputs(self, given: list[Tensor], result: Any) -> None:
-        results = list(tensors_in(result).values())
+    def _follow_outputs(self, given: list[Tensor], results: list[Tensor]) -> None:
         sources = self._sources(given)
         has_weights = any(tensor in self._weights for tensor in given)
         if sources:
