@@ -22,7 +22,7 @@ from ..logs import give_up
 from .forward_instead import forward_in_place_of
 from .labels import target_in_batch
 from .route import Reading, Route
-from .row_order import name_of
+from .row_order import name_of, require_rows
 
 ROWS = 16  # enough rows of noise that no match is by chance
 SQUASHES = (torch.sigmoid, lambda x: x.softmax(-1), lambda x: x.log_softmax(-1))
@@ -271,6 +271,8 @@ class FinalLayers:
         scores = reading.scores
         assert scores is not None
         given = self._given(self.route, reading, batch)
+        if self.route.is_step and scores.ndim == 2 and given.ndim == 1 and len(scores) < len(given):
+            require_rows([scores], len(given), self.route)
         if _is_enlarged(scores, given) and (self.route.is_step or self.judge is not None):
             # Each position of the map is fitted to the label at its centre.
             self.judge = self.judge or self.route
