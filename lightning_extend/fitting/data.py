@@ -18,9 +18,13 @@ from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..graph.digest import digest, example_keys
 from ..reporting.terminal import progress
+from ..runtime.copies import is_indexed
+from ..runtime.epochs import epochs_of_run
 from ..runtime.internals import reload_interval
 from ..runtime.loaders import Loaded, Pass, Stage, is_limited, train_loader, train_loaders
 from ..runtime.ranks import gather
+from ..runtime.sampling import draws_of
+from ..runtime.sources import UNSTATED_EPOCHS
 from ..runtime.transfer import HostCopies
 
 STUDIED_LOADERS = 16  # Before gradient steps, which meet every reloaded loader anyway, so many are read.
@@ -181,7 +185,17 @@ class TrainingData:
             return {"limit": max(trainer.limit_train_batches, TRIAL_BATCHES), "shuffle": True}
         if self.is_endless:
             return {"limit": trainer.max_steps * trainer.accumulate_grad_batches}
-        return {"limit": trainer.limit_train_batches}
+        limit = trainer.limit_train_batches * self._epochs_with_other_rows()
+        return {"limit": limit if isinstance(limit, int) else min(1.0, limit)}
+
+    def _epochs_with_other_rows(self) -> int:
+        """Under a limit, each epoch of a shuffled loader shows other rows."""
+        if not self.is_limited or self.reloads or not is_indexed(self.loader):
+            return 1
+        if not draws_of(self.loader, self.trainer, "train").unordered:
+            return 1
+        epochs = epochs_of_run(self.loader, self.trainer)
+        return 1 if epochs is None or epochs == UNSTATED_EPOCHS else epochs
 
     @property
     def is_endless(self) -> bool:

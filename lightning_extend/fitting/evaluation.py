@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from ..analysis.traffic import KEY
+from ..errors import ExtendError
 from ..graph.classifier import class_axis
 from ..runtime.internals import running_loaders
 from ..runtime.ranks import gather
@@ -81,6 +82,11 @@ class AdditionEvaluation(Evaluation):
             prefix += f"/{name}"
             # Beside the task's own loader there may be unlabelled inputs, or the base's task.
             labelled = goal.io.has_target(raw) and (goal.needs_old or name != "old")
+        if self.reader.host_copies.was_edited(raw):
+            raise ExtendError(
+                "A callback edits the validation batches. A fit's own passes, which place and calibrate the addition, "
+                "do not see that. Make the edit in the data set or in on_after_batch_transfer."
+            )
         batch = self.reader.read(raw, labelled)
         served = self.forward.served(batch)
         if not labelled:

@@ -57,17 +57,23 @@ class Fit(ABC):
 
     def start(self) -> None:
         """Meets the data, on the Trainer's device and at its precision."""
-        if self.takes_steps and self.checkpoint is None and has_ended(self.trainer):
-            raise ExtendError(
-                "This Trainer has used up its max_epochs or max_steps in an earlier fit, so it would train nothing. "
-                "Make a new Trainer."
-            )
+        if self.takes_steps and self.checkpoint is None:
+            self._refuse_used_trainer()
         with self.aside():
             self._guard = Guard(self._frozen_tensors, self._guarded_outputs)
             self.check_guard()
             with self.data.blaming_limits():
                 self.meet_data()
         self.is_ready = True
+
+    def _refuse_used_trainer(self) -> None:
+        """A Trainer goes on counting from its last fit, which suits only the weights that this fit ended on."""
+        step = self.trainer.global_step
+        if step and (has_ended(self.trainer) or step != self.state.last_step):
+            raise ExtendError(
+                f"This Trainer has taken {step:,} steps in an earlier fit, and they count towards its max_epochs and "
+                "max_steps, so this fit would be cut short. Make a new Trainer."
+            )
 
     @abstractmethod
     def meet_data(self) -> None: ...
@@ -111,7 +117,8 @@ class Fit(ABC):
     def end_training(self) -> None:
         self.settle()
         self.check_guard()
-        self.state.fitted, self.is_ready = True, False
+        self.state.fitted, self.state.last_step = True, self.trainer.global_step
+        self.is_ready = False
 
     def end(self) -> None:
         """The Trainer has finished, and the model is back on the CPU."""

@@ -56,7 +56,7 @@ class FixedData:
         # A step rebuilds the mask from the lengths, so only plain right padding will do.
         is_plain = batch.host.mask is None or rows.rowwise.drops_padding(batch.host)
         if keys is not None and len(keys) == len(indices) and is_plain:
-            for index, key, target in zip(indices, keys, batch.labels.cpu(), strict=True):
+            for index, key, target in zip(indices, keys, batch.labels.to("cpu", copy=True), strict=True):
                 self._known[index] = key, target
         if len(self._digests) < SPOT_CHECKS:
             self._digests.append((indices, _digest(batch)))

@@ -42,6 +42,8 @@ class GradientFit(AdditionFit):
         """Leaves gradients on only where the loss reaches a learned parameter. DDP fails on any that it misses."""
         state, extension = self.state, self.addition.extension
         learned = set(state.learned.parameters())
+        if not any(parameter.requires_grad for parameter in extension.learned().parameters()):
+            raise ExtendError("The extension has no parameter that requires a gradient. If you froze it, unfreeze it.")
         if isinstance(extension, Adapted) or not self.goal.freezes:
             for parameter in set(state.model.parameters()) - learned:
                 self.undo.enter_context(temporarily(parameter, "requires_grad", False))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
 from operator import length_hint
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from ..runtime.fit_loop import share_done
 from ..runtime.loaders import train_loader, val_loaders
 
 # LightningCLI's own aliases, without importing its parser.
@@ -19,7 +19,9 @@ LRSchedulerCallable = Callable[[Optimizer], LRScheduler | ReduceLROnPlateau]
 
 BASE_LR = 5e-5  # For trained weights, which a new part's rate would wreck.
 CLASSIFIER_LR = 1e-3  # For the old rows of the final layer.
-WARM_UP = 0.05
+FIRST_FACTOR = 0.1
+WARM_UP = 0.05  # Of the run.
+LONGEST_WARM_UP, UNKNOWN_WARM_UP = 100, 10  # In steps. The second serves while the run's length is not known.
 BETAS = (0.9, 0.95)  # a short memory, so that large early gradients do not stall a short run
 
 
@@ -63,16 +65,11 @@ def weight_decay(trainer: Trainer, lr: float) -> float:
 
 
 def _cosine(trainer: Trainer) -> Callable[[int], float]:
-    @cache
-    def steps() -> float:
-        # Asked for late: before training starts, the question would stop a stateful loader from resuming.
-        total = trainer.estimated_stepping_batches
-        return total if total > 0 else math.inf
-
     def factor(step: int) -> float:
         if step == 0:
-            return 0.1
-        warm = min(WARM_UP * steps(), 100)
-        return min(0.1 + step / warm, 1) * (1 + math.cos(math.pi * min(step / steps(), 1))) / 2
+            return FIRST_FACTOR
+        done = share_done(trainer)
+        warm_up = min(WARM_UP * step / done, LONGEST_WARM_UP) if done else UNKNOWN_WARM_UP
+        return min(FIRST_FACTOR + step / warm_up, 1) * (1 + math.cos(math.pi * done)) / 2
 
     return factor

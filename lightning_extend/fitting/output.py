@@ -109,7 +109,8 @@ class OutputLearner(Learner):
         return features.columns()
 
     def study(self, batches: Iterator[Batch], sample: Sample, resumed: bool) -> None:
-        own = [self.goal.target(batch.labels).cpu() for batch in batches]
+        # These are copies, as a loader may fill one buffer again and again.
+        own = [self.goal.target(batch.labels).to("cpu", copy=True) for batch in batches]
         targets = torch.cat([target for share in gather(own, self.trainer) for target in share])
         self._take_units(targets, anew=not self.state.fitted)
 

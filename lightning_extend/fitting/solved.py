@@ -40,6 +40,7 @@ class SolvedFit(AdditionFit):
         return torch.optim.SGD([self.addition.calibration.shift], lr=0.0)
 
     def meet_data(self) -> None:
+        self.trainer.should_stop = False  # A tuner's trial run may have been this fit's one step.
         self.learner.check_settings(solved=True)
         self.forward.speed_up(self.data.first, keep_rows=False)
         self.addition.calibration.reset()
@@ -54,6 +55,11 @@ class SolvedFit(AdditionFit):
         shorten_epoch_to_one_batch(self.trainer)
 
     def loss(self, raw: Any) -> Tensor:
+        if self.data.reader.host_copies.was_edited(raw):
+            raise ExtendError(
+                "A callback edits the training batches, and a solved fit reads them before any callback does. Make "
+                "the edit in the data set or in on_after_batch_transfer, or use solver='gradient'."
+            )
         self.trainer.should_stop = True
         sums = [parameter.sum() for parameter in self.state.learned.parameters() if parameter.requires_grad]
         return 0 * torch.stack(sums).sum()

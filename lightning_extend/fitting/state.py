@@ -32,6 +32,7 @@ class ModelState:
         log_probabilities: Whether those are log-probabilities.
         behaviour: What the base computes on made-up inputs, by which a saved file knows it.
         example: Two training rows, on which a native export measures its rounding.
+        last_step: The Trainer's step at which its last fit ended.
     """
 
     original: Any
@@ -43,6 +44,7 @@ class ModelState:
     log_probabilities: bool = False
     behaviour: dict[str, Any] | None = None
     example: Inputs | None = None
+    last_step: int | None = None
 
     probe: ProbeResult | None = None
     budget: Budget | None = None

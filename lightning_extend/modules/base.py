@@ -1,5 +1,6 @@
 """The base class of the public modules. It turns Lightning's hooks into calls of one fit, and commits its result."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from importlib.metadata import version
@@ -38,6 +39,13 @@ from ..torch_internals import EXTRA_STATE_KEY, ConversionHook, convert_tensors
 from .given_base import GivenBase
 from .saving import Saved, check_weights, describe_io
 
+# A fit is carried out in these hooks, so a subclass that overrides one must call it too.
+FIT_HOOKS = (
+    *("configure_callbacks", "configure_model", "teardown", "on_load_checkpoint", "on_save_checkpoint"),
+    *("on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_train_end", "on_fit_end"),
+    *("on_validation_epoch_start", "on_validation_epoch_end", "on_test_epoch_start", "on_test_epoch_end"),
+)
+
 
 class ExtendModule(LightningModule, ConversionHook):
     """Holds a ``goal``, which never changes, and a ``state``, which only a fit that ends well replaces.
@@ -49,11 +57,19 @@ class ExtendModule(LightningModule, ConversionHook):
 
     saved_as: ClassVar[str]
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for hook in FIT_HOOKS:
+            code = getattr(inspect.unwrap(vars(cls)[hook]), "__code__", None) if hook in vars(cls) else None
+            if code is not None and hook not in code.co_names:
+                raise ExtendError(f"{cls.__name__}.{hook} would replace a part of the fit. Call super().{hook} in it.")
+
     def __init__(self, base: GivenBase, goal: Goal, state: ModelState, lr: float | None) -> None:
         super().__init__()
         if lr is not None and not lr > 0:
             raise ExtendError(f"lr={lr!r} must be above zero.")
         self.goal, self.lr = goal, lr
+        self._configured_lr = lr
         self.given_base, self._state = base, state
         self._fit: Fit | None = None
         self._fit_has_ended = False
@@ -256,16 +272,23 @@ class ExtendModule(LightningModule, ConversionHook):
             restore_random_state(self.trainer, checkpoint)
 
     def configure_optimizers(self) -> Any:
+        self._configured_lr = self.lr
         return self.running_fit.optimizers(self.lr)
 
     def on_fit_start(self) -> None:
-        self.running_fit.start()
-        if self.running_fit.checkpoint is None:
-            # WeightAveraging copied the module before it had met the data.
-            for callback in callbacks_of(self.trainer):
-                average = averaged_module(callback) if isinstance(callback, WeightAveraging) else None
-                if average is not None:
-                    average.load_state_dict(self.state_dict())
+        fit = self.running_fit
+        if self.lr != self._configured_lr:  # A LearningRateFinder has just set it, and the schedule must follow.
+            self.trainer.strategy.setup_optimizers(self.trainer)
+        fit.start()
+        if fit.checkpoint is None or not fit.takes_steps:  # Otherwise the average goes on from the checkpoint's.
+            self._reset_averages()
+
+    def _reset_averages(self) -> None:
+        """A WeightAveraging's copy knows nothing of what a fit does outside its steps."""
+        for callback in callbacks_of(self.trainer):
+            average = averaged_module(callback) if isinstance(callback, WeightAveraging) else None
+            if average is not None:
+                average.load_state_dict(self.state_dict())
 
     def on_train_start(self) -> None:
         if not self.running_fit.is_ready:  # The Tuner trains from a callback's on_fit_start, which comes before ours.
@@ -308,6 +331,7 @@ class ExtendModule(LightningModule, ConversionHook):
 
     def on_train_end(self) -> None:
         self.running_fit.end_training()
+        self._reset_averages()
         for result in self.state.findings:
             publish(result, self.trainer, self)
 

@@ -1,5 +1,6 @@
 """What a fit asks of the Trainer's training loop. Each change to the Trainer is a context that undoes itself."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -40,6 +41,24 @@ def has_ended(trainer: Trainer) -> bool:
     epochs = epochs_done(trainer)
     out_of_epochs = trainer.max_epochs is not None and 0 < trainer.max_epochs <= epochs
     return out_of_epochs or 0 < trainer.max_steps <= trainer.global_step
+
+
+def share_done(trainer: Trainer) -> float:
+    """How much of the run is over after the present optimizer step, from 0 to 1.
+
+    It is worked out anew each time, since epochs may differ in length, and a tuner may change the limits.
+    """
+    shares = [0.0]
+    if trainer.max_steps > 0:
+        shares.append(trainer.global_step / trainer.max_steps)
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        of_epoch = 0.0
+        if math.isfinite(trainer.num_training_batches):
+            batches = trainer.fit_loop.epoch_loop.batch_idx + 1, trainer.num_training_batches
+            taken, whole = (math.ceil(count / trainer.accumulate_grad_batches) for count in batches)
+            of_epoch = taken / whole
+        shares.append((trainer.current_epoch + of_epoch) / trainer.max_epochs)
+    return min(1.0, max(shares))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from ..batches import tensors_in
 from ..graph.modes import evaluating
 from ..logs import Fallbacks
 from .collating import keeps_row_order, split_by_weight
-from .copies import is_indexed, length_of, stream_copy, variant
+from .copies import is_indexed, length_of, refuse_running_iterator, stream_copy, variant
 from .epochs import first_epoch_served, is_limited, within_limit
 from .randomness import OwnRandomNumbers, reseed
 from .ranks import gather
@@ -81,6 +81,7 @@ class Pass:
         limit: float = 1.0,
         seed: int | None = None,
     ) -> None:
+        refuse_running_iterator(loader)
         self._trainer = trainer
         self._stage = stage
         self._index = index

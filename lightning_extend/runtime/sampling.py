@@ -240,6 +240,7 @@ def _one_epoch(loader: DataLoader[Any], trainer: Trainer, stage: Stage, epoch: i
     else:
         batches = ([key] for key in loader.sampler)
 
+    batches = islice(batches, length_of(loader))  # A sampler may go on past the loader's length.
     may_be_endless = length_of(loader) is None
     if may_be_endless and stage == "train" and trainer.max_steps > 0:
         batches = islice(batches, trainer.max_steps * trainer.accumulate_grad_batches)

@@ -17,15 +17,20 @@ class HostCopies:
     """Remembers the latest batch that the Trainer moved, on both sides."""
 
     def __init__(self) -> None:
-        self._host: Any = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._host: Any = None  # None if the move made no copy, or a hook may have edited it.
         self._moved: Any = None  # Kept alive, so that no other tensor can get the ids of its own.
         self._identity: list[tuple[int, int]] | None = None
 
+    def was_edited(self, batch: Any) -> bool:
+        """Whether a step's batch differs from the one that the Trainer has just moved."""
+        return self._identity is not None and self._identity != _identity(batch)
+
     def on_host(self, batch: Any) -> Any:
         """The batch itself, unless it is the latest that was moved and nothing has edited it since."""
-        if self._identity is not None and self._identity == _identity(batch):
-            return self._host
-        return batch
+        return batch if self._host is None or self.was_edited(batch) else self._host
 
     @contextmanager
     def watching(self, trainer: Trainer) -> Iterator[None]:
@@ -35,9 +40,9 @@ class HostCopies:
         def move_and_remember(batch: Any, *args: Any, **kwargs: Any) -> Any:
             host = _kept_apart(batch)
             moved = move(batch, *args, **kwargs)
-            identity = _identity(moved)
-            if identity != _identity(host) and not may_be_edited:
-                self._host, self._moved, self._identity = host, moved, identity
+            self._moved, self._identity = list(tensors_in(moved).values()), _identity(moved)
+            is_a_copy = self._identity != _identity(host) and not may_be_edited
+            self._host = host if is_a_copy else None
             return moved
 
         vars(trainer.strategy)["batch_to_device"] = move_and_remember
@@ -45,7 +50,7 @@ class HostCopies:
             yield
         finally:
             del vars(trainer.strategy)["batch_to_device"]
-            self._host = self._moved = self._identity = None
+            self._forget()
 
 
 def _kept_apart(batch: Any) -> Any:

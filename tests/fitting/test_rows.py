@@ -6,6 +6,7 @@ import logging
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler, default_collate
@@ -204,3 +205,43 @@ def test_a_base_of_another_dtype_gains_the_same_class_at_its_own_precision(base,
     usual = rates(fitted(lx.AddClasses(base, ["d"], **options), train), test, truth)
     module = fitted(lx.AddClasses(copy.deepcopy(base).to(dtype), ["d"], **options), train, precision=precision)
     assert rates(module, test.to(dtype), truth) == pytest.approx(usual, abs=0.04)
+
+
+@pytest.mark.parametrize(("hook", "options"), [("on_train_batch_start", {}), ("on_validation_batch_start", GRADIENT)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_callbacks_edit_that_the_fits_own_passes_cannot_see_is_refused(base, hook, options, in_place):
+    def edit(trainer, module, batch, *indices):
+        batch[0] = batch[0].div_(4) if in_place else batch[0] / 4
+
+    data = tiny.loader(*tiny.blobs(80, 4))
+    with pytest.raises(lx.ExtendError, match="A callback edits"):
+        fitted(lx.AddClasses(base, ["d"], **options), data, data, callbacks=[LambdaCallback(**{hook: edit})])
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "limit", "epochs", "rows"), [(False, 2, 50, 64), (True, 2, 3, 192), (True, 0.1, 50, 640)]
+)
+def test_under_a_limit_a_solved_fit_reads_as_many_rows_as_the_run_would(base, shuffle, limit, epochs, rows):
+    x, train = torch.randn(640, 8) + 9, {"max_epochs": epochs, "limit_train_batches": limit}
+    module = lx.AddClasses(base, ["d"], may_take=range(3))
+    fitted(module, tiny.loader(x, torch.full((640,), 3), shuffle=shuffle), **train)
+    assert module.containment.classes[0].examples == rows
+
+
+def test_a_loader_that_keeps_one_iterator_running_is_refused(base):
+    from timm.data.loader import MultiEpochsDataLoader
+
+    with pytest.raises(lx.ExtendError, match="MultiEpochsDataLoader keeps one iterator"):
+        fitted(lx.AddClasses(base, ["d"]), MultiEpochsDataLoader(tiny.loader(*tiny.blobs(80, 4)).dataset, 16))
+
+
+@pytest.mark.parametrize("cache", ["auto", "dataset"])
+def test_a_loader_may_fill_one_buffer_again_and_again(base, cache):
+    def into_buffer(rows):
+        return [buffer.copy_(x) for buffer, x in zip(buffers, default_collate(rows), strict=True)]
+
+    x, buffers, scores = torch.randn(128, 8), (torch.empty(32, 8), torch.empty(32)), []
+    for collate in (default_collate, into_buffer):
+        module = lx.AddOutput(base, extension=lx.Head(), cache=cache, **GRADIENT)
+        scores.append(fitted(module, tiny.loader(x, torch.arange(128.0), collate_fn=collate), max_epochs=2)(x).new)
+    assert torch.equal(*scores)

@@ -190,6 +190,60 @@ def test_a_reused_trainer_gives_the_new_figures_or_refuses(base):
             trainer.fit(module, *loaders())
 
 
+def test_a_trainer_serves_again_only_to_go_on_from_where_its_fit_ended(base):
+    module, trainer = KINDS["output"](base), tiny.trainer(max_epochs=2)
+    trainer.fit(module, *loaders())
+    trainer.fit_loop.max_epochs = 9
+    with pytest.raises(lx.ExtendError, match="new Trainer"):
+        trainer.fit(KINDS["output"](base), *loaders())
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(module, *loaders())
+    assert trainer.global_step == 6
+
+    failing = raising("on_train_epoch_end", OSError())
+    retried = tiny.trainer(max_epochs=9, callbacks=[failing])
+    with pytest.raises(OSError):
+        retried.fit(module, *loaders())
+    retried.callbacks.remove(failing)
+    with pytest.raises(lx.ExtendError, match="new Trainer"):
+        retried.fit(module, *loaders())
+
+
+def test_a_weight_average_has_no_part_of_a_stale_solution(base):
+    def fit(seed, *callbacks, **options):
+        module, trainer = lx.AddClasses(base, ["d"]), tiny.trainer(callbacks=list(callbacks))
+        trainer.fit(module, *loaders(seed), **options)
+        trainer.save_checkpoint("last.ckpt")
+        return module(X)
+
+    first = fit(0, WeightAveraging())
+    resumed = fit(5, WeightAveraging(), ckpt_path="last.ckpt")
+    assert torch.allclose(resumed, fit(5), atol=1e-5) and not torch.allclose(resumed, first, atol=1e-2)
+
+
+def test_validating_after_an_averaged_fit_scores_the_layer_that_was_kept(base):
+    (x, y), val = users.overlapping(160), loaders()[1]
+    module, trainer = lx.AddLayer(lx.widen(base, 1), "2", lr=0.05), tiny.trainer(callbacks=[WeightAveraging()])
+    trainer.fit(module, tiny.loader(x, (y + 1) % 3), val)
+    held, truth = val.dataset.tensors
+    loss = nn.functional.cross_entropy(tiny.run(module.export(), held), truth)
+    assert trainer.validate(module, val, verbose=False)[0]["val/loss"] == pytest.approx(loss.item())
+
+
+def test_a_subclass_must_not_drop_a_hook_of_the_fit(base):
+    with pytest.raises(lx.ExtendError, match=r"Call super\(\).on_fit_end"):
+
+        class Dropping(lx.AddClasses):
+            def on_fit_end(self):
+                pass
+
+    class Calling(lx.AddClasses):
+        def on_fit_end(self):
+            super().on_fit_end()
+
+    assert fitted(Calling(base, ["d"])).fitted
+
+
 @pytest.mark.parametrize("averages", [False, True])
 @pytest.mark.parametrize("every", [{"every_n_train_steps": 7}, {"every_n_epochs": 1}])
 def test_a_checkpoint_holds_its_budget_or_claims_none(base, every, averages, recwarn):

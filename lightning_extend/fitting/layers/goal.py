@@ -81,7 +81,9 @@ class LayerGoal(Goal):
         if not state.built:
             return self.build(state, inputs)
         drafted = self._holding(state, private_copy(state.model), state.insertions)
-        return replace(drafted, untrained=state.untrained, example=inputs.example().map(Tensor.clone))
+        return replace(
+            drafted, untrained=state.untrained, last_step=state.last_step, example=inputs.example().map(Tensor.clone)
+        )
 
     def _holding(self, state: ModelState, model: nn.Module, insertions: list[Insertion]) -> LayerState:
         layers = {insertion.name: model.get_submodule(insertion.name) for insertion in insertions}
