@@ -108,11 +108,8 @@ def _holds_loaders(value: Any) -> bool:
 
 def refuse_running_iterator(loader: Any) -> None:
     """Such a subclass, as timm's ``MultiEpochsDataLoader``, would give a copy the batches of the run itself."""
-    if not isinstance(loader, DataLoader):
-        return
-    public = {name: value for name, value in vars(loader).items() if not name.startswith("_")}
-    # timm leaves its ``iterator`` empty until the first epoch.
-    if "iterator" in public or any(isinstance(value, Iterator) for value in public.values()):
+    # timm leaves its ``iterator`` empty until the first epoch, so the value would not show it.
+    if isinstance(loader, DataLoader) and hasattr(loader, "iterator"):
         raise ExtendError(
             f"{type(loader).__name__} keeps one iterator running over all epochs, so it cannot be read apart from the "
             "run. Use a DataLoader with persistent_workers=True."

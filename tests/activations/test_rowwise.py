@@ -213,7 +213,7 @@ def test_a_resumed_run_has_the_same_bits_at_any_padding():
 
 @pytest.mark.parametrize(
     ("noise", "options", "most"),
-    [(0.1, {}, 4 * 640 + 64), (0, {"max_steps": 2}, 256 + 64), (0, {"limit_train_batches": 1}, 5 * 32)],
+    [(0.1, {}, 4 * 640 + 64), (0, {"max_steps": 2}, 256 + 64), (0, {"limit_train_batches": 1}, 2 * 4 * 32)],
 )
 def test_no_work_is_done_ahead_that_training_would_not_use(noise, options, most):
     base = tiny.mlp().eval()

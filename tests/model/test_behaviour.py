@@ -205,7 +205,7 @@ def test_one_pass_leaves_the_model_and_the_random_numbers_alone():
     weights = copy.deepcopy(model.state_dict())
     states = torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())
     check_behaviour(model, described(model, X, ["layers.0.4"]))
-    assert [call[0] for call in calls] == [2, 2]
+    assert [call[0] for call in calls] == [2, 2, 2]  # The description runs twice, to tell a random model.
     assert states == (torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state()))
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
