@@ -72,6 +72,8 @@ PLAIN_SCORES = {
     "noise by NumPy": lambda m, x, y: [F.cross_entropy(m(a), y) for a in (torch.tensor(x.numpy() + 1), x)],
     "sorted": sorted_accuracy,
     "coarse first": lambda m, x, y: [m(x).argmax(1) // 2 == y // 2, m(x).argmax(1) == y],
+    "rows by index": lambda m, x, y: m(x).argmax(1)[torch.arange(2)] == y[torch.arange(2)],
+    "one by one": lambda m, x, y: [F.cross_entropy(m(a[None]), b[None]) for a, b in zip(x, y, strict=True)],
     "top two": top_two,
     "macro average": lambda m, x, y: f1_score(m(x), y, "multiclass", num_classes=4, average="macro"),
     "some rows": lambda m, x, y: m(x).argmax(1)[y < 3] == y[y < 3],
@@ -101,7 +103,9 @@ def test_a_label_map_is_followed_without_a_loss_of_torchs(step):
 
 
 OUT_OF_SIGHT = {
+    "renumbers or": lambda m, x, y: RENAMED.argsort()[m(x).argmax(1)] == y,
     "other labels": lambda m, x, y: m(x).argmax(1) == torch.tensor([(label - 1) % 4 for label in y.tolist()]),
+    "what they are for": lambda m, x, y: m(x).argmax(1).numpy() == RENAMED[y].numpy(),
     "renumbers": lambda m, x, y: (m(x).argmax(1) + 1) % 4 == y,
 }
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 REARRANGING = {
     *("getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "pad", "split"),
     *("chunk", "contiguous", "clone", "detach", "to", "type", "type_as", "cpu", "cuda", "requires_grad"),
-    *("long", "int", "float", "double", "bool"),
+    *("long", "int", "float", "double", "bool", "unbind"),
 }
 # These take their values from the first tensor, and from any other only a shape, a dtype or a device.
 SHAPING = {"to", "type_as", "view_as", "reshape_as", "expand_as"}

@@ -1,8 +1,10 @@
 """Where a step brings labels and scores together by hand, and which tokens it then masks out."""
 
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -12,6 +14,7 @@ COMPARING = {"eq", "ne", "gather", "take_along_dim"}
 # These spell class ids out in another form, as a confusion matrix does with ``labels * classes + predictions``.
 SPELLING = {"one_hot", "scatter", "mul", "expand", "expand_as"}
 RENUMBERING = {"add", "sub", "rsub", "floordiv", "floor_divide", "div", "remainder", "mod"}
+REPLACING = {"where", "masked_fill", "setitem", "clamp", "bucketize", "searchsorted", "take"}
 MASKING = {"mul", "and", "getitem", "masked_select", "masked_fill"}
 NO_PAIRING = {"cat", "stack", "where", "masked_fill", "masked_select", "index_select"}
 
@@ -22,11 +25,13 @@ class Computed(NamedTuple):
     Attributes:
         place: Where it was made. None for a tensor of the batch as it is, or if that was not seen.
         origin: The path of the batch's tensor that was only rearranged to make it.
+        is_picked: Whether it is some rows of the batch's labels, which an index chose.
     """
 
     values: Tensor
     place: Place | None
     origin: str | None
+    is_picked: bool = False
 
 
 class Pairing(NamedTuple):
@@ -59,11 +64,13 @@ class Pairings:
         target: The batch's default target, and its path.
 
     Attributes:
+        renamed: The whole numbers that the step itself computed from the labels, one for each.
         masks: For each loss or pairing, the masks that it got. None stands for a sum or mean with no mask.
     """
 
     def __init__(self, flow: Flow, origins: WeakIdKeyDictionary, target: Tensor | None, path: str | None) -> None:
         self.found: list[Pairing] = []
+        self.renamed: list[Computed] = []
         self.masks: dict[Place, list[Mask | None]] = {}
         self._flow = flow
         self._origins = origins
@@ -72,7 +79,8 @@ class Pairings:
         self._made_at = WeakIdKeyDictionary()
         self._labels = WeakIdKeyDictionary()
         self._unreduced = WeakIdKeyDictionary()
-        self._indirect = WeakIdKeyDictionary()
+        self._renumbered = WeakIdKeyDictionary()
+        self._reordered = WeakIdKeyDictionary()
         self._picked = WeakIdKeyDictionary()  # The mask that picked these labels.
         if target is not None:
             self._labels[target] = Computed(target.clone(), None, path)
@@ -93,8 +101,7 @@ class Pairings:
         else:
             self._follow_loss(operation, outputs, data)
             self._pair(place, operation, outputs, data)
-            if self._renumbers(operation, outputs) or any(x in self._indirect for x in outputs):
-                self._indirect[operation.made[0]] = True
+            self._follow_predictions(operation, outputs)
         return place
 
     def _follow_labels(self, place: Place, operation: Operation) -> None:
@@ -113,7 +120,10 @@ class Pairings:
             is_new = operation.name not in SPELLING and not (operation.picks_by_mask and is_source)
         if is_new:
             origin = self._origins.get(source) if rearranges else None
-            self._labels[made] = Computed(made.detach().clone(), place, origin)
+            is_picked = operation.name in PICKING and is_source and self._labels[source].place is None
+            self._labels[made] = Computed(made.detach().clone(), place, origin, is_picked)
+            if _renames(operation, source, place.of):
+                self.renamed.append(self._labels[made])
         else:
             self._labels[made] = self._labels[source]
             if source in self._picked:
@@ -127,8 +137,12 @@ class Pairings:
             return
         if operation.picks_by_mask or (operation.name == "getitem" and len(operation.given) < 3):
             return
-        is_direct = not any(x in self._indirect for x in outputs)
+        is_reordered = any(x in self._reordered for x in outputs)
+        is_renumbered = any(x in self._renumbered for x in outputs)
+        is_direct = not is_reordered and not is_renumbered
         for tensor in data:
+            if is_reordered and not is_renumbered and tensor in self._labels and self._labels[tensor].is_picked:
+                continue  # It takes the same rows of both, which says nothing of the others.
             if tensor in self._labels:
                 pairing = Pairing(place, self._labels[tensor], lineage.calls, True, is_direct)
             elif operation.name in COMPARING and tensor.ndim and not tensor.is_floating_point():
@@ -141,11 +155,16 @@ class Pairings:
             else:
                 self._unreduced[operation.made[0]] = place
 
-    def _renumbers(self, operation: Operation, outputs: list[Tensor]) -> bool:
-        """Whether predictions get other class ids, or another order."""
-        if operation.name in PICKING:
-            return len(operation.given) == 2 and not operation.picks_by_mask
-        return operation.name in RENUMBERING and not any(x.is_floating_point() for x in outputs)
+    def _follow_predictions(self, operation: Operation, outputs: list[Tensor]) -> None:
+        """Notes where predictions get other class ids, or another order."""
+        (made,) = operation.made
+        picks = operation.name in PICKING and len(operation.given) == 2 and not operation.picks_by_mask
+        looks_up = picks and operation.given[0] is not outputs[0]
+        calculates = operation.name in RENUMBERING and not any(x.is_floating_point() for x in outputs)
+        if looks_up or calculates or any(x in self._renumbered for x in outputs):
+            self._renumbered[made] = True
+        if (picks and not looks_up) or any(x in self._reordered for x in outputs):
+            self._reordered[made] = True
 
     def _follow_loss(self, operation: Operation, outputs: list[Tensor], data: list[Tensor]) -> None:
         unreduced = next((x for x in outputs if x in self._unreduced), None)
@@ -163,3 +182,13 @@ class Pairings:
 
     def _computed(self, tensor: Tensor) -> Computed:
         return Computed(tensor.detach().clone(), self._made_at.get(tensor), self._origins.get(tensor))
+
+
+def _renames(operation: Operation, labels: Tensor, site: Site) -> bool:
+    """Whether each label becomes another class id. What a metric does with its own copy does not count."""
+    (made,) = operation.made
+    if made.dtype == torch.bool or made.numel() != labels.numel() or "torchmetrics" in Path(site.file).parts:
+        return False
+    if operation.name in PICKING:
+        return labels is not operation.given[0]
+    return operation.name in RENUMBERING | REPLACING

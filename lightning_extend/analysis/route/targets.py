@@ -189,6 +189,8 @@ def _pairing_of(trace: Trace, match: Match, scores: Tensor, given: Tensor) -> Pa
         pairings = [x for x in pairings if x.labels.values.dtype != torch.bool or _has_shape_of(x, scores)]
     pairings = [x for x in pairings if x.is_followed or _fits(x.labels.values, scores, match.part)]
     if not pairings:
+        if any(not same_values(labels.values, given) for labels in trace.pairings.renamed):
+            raise Doubt("It computes other labels from the batch's, and it cannot be seen what they are for.")
         return None
     direct = [pairing for pairing in pairings if pairing.is_direct]
     if not direct:
