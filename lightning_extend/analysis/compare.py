@@ -28,6 +28,8 @@ from .traffic import KEY, TrafficTaken, traffic_batches
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+ENOUGH_SCORES = 100  # So many labels' logits do not all lie between 0 and 1 by chance.
+
 
 class Comparison(Result):
     """``drift`` of the old outputs, ``classes``: what each class gained or lost, and the ``traffic`` that is taken.
@@ -115,6 +117,7 @@ def compare(
         counts.add(before, after)
     if counts.drift is None or not counts.drift.count:
         raise ExtendError("The loader gave no examples to compare the models on.")
+    counts.check_logits()
     taken = None if traffic is None else _traffic_taken(pair, traffic, counts.drift.num_old, counts.task)
     classes = None if counts.classes is None else CannibalisationResult(counts.classes, pair.names, taken)
     return Comparison(counts.drift_result(pair.names), classes, taken)
@@ -130,6 +133,8 @@ class _Counts:
         self.others: dict[str, LogitDrift] = {}
         self.lacking: list[str] = []
         self.scores_name: str | None = None
+        self._are_shares = {"old": True, "new": True}
+        self._positive = {"old": 0, "new": 0}
 
     def add(self, old: Reading, new: Reading) -> None:
         assert old.scores is not None and new.scores is not None
@@ -151,10 +156,23 @@ class _Counts:
         labels = without_padding(labels, new.scores, new.mask)
         if self.classes is not None and labels is not None:
             self.classes.update(new.scores, labels, old.scores)
+        if self.classes is not None and not self.task.competes:
+            for model, scores in (("old", old.scores), ("new", new.scores)):
+                self._are_shares[model] &= bool(((scores >= 0) & (scores <= 1)).all())
+                self._positive[model] += int((scores > 0).sum())
         for name in shared_outputs(new, old):
             if name not in self.others:
                 self.others[name] = output_metric()
             update_output(self.others[name], new.outputs[name], old.outputs[name], new.mask)
+
+    def check_logits(self) -> None:
+        """A label's probability, read as a logit, would always say that the label is present."""
+        for model, are_shares in self._are_shares.items():
+            if are_shares and self._positive[model] >= ENOUGH_SCORES:
+                raise ExtendError(
+                    f"All of the {model} model's scores lie between 0 and 1, as probabilities do, and each label needs "
+                    "a logit. Give the model without its sigmoid."
+                )
 
     def _labels(self, target: Tensor | None, width: int) -> Tensor | None:
         """The target if it holds class labels, and None if it is a regression's."""

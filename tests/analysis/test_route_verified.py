@@ -252,6 +252,8 @@ def test_what_reaches_binary_cross_entropy_is_a_probability(plain_old):
     expected = lx.compare(old.net, new.net, batches, task="multilabel").scalars()
     old.net.append(nn.Sigmoid())
     new.net.append(nn.Sigmoid())
+    with pytest.raises(lx.ExtendError, match="without its sigmoid"):
+        lx.compare(old.net, new.net, batches, task="multilabel")
     found = lx.compare(old.net if plain_old else old, new, batches, task="multilabel").scalars()
     assert found == pytest.approx(expected, rel=1e-3, nan_ok=True)
     assert found["cannibalisation/rate"] == pytest.approx((new(X)[Y < 3, 3] > 0.5).float().mean().item())
