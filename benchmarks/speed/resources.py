@@ -26,9 +26,10 @@ from .subjects import CLASSES, SUBJECTS
 def serving(data: Path, model: str, rows: int) -> dict[str, Any]:
     subject = SUBJECTS[model](data, rows)
     batches = [IO.get_inputs(batch, subject.base) for batch in subject.val]
-    ours = lx.AddOutput(
-        subject.base, CLASSES, "multiclass", extension=lx.LoRA(subject.top), example=batches[0]
-    ).export()
+    module = lx.AddOutput(subject.base, CLASSES, "multiclass", extension=lx.LoRA(subject.top))
+    with torch.enable_grad():
+        trainer(max_steps=1).fit(module, subject.train)
+    ours = module.export()
     peer: Any = with_lora(subject.base, subject.top)
 
     def off_then_on(inputs: Any) -> None:
