@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..errors import ExtendError
 from ..graph.classifier import class_axis, resized
 from ..tasks import MISSING, MULTICLASS
 from ..tasks.task import with_class_axis
@@ -30,7 +29,6 @@ class ScoreKind:
 
     def __init__(self) -> None:
         self.probabilities = True
-        self._read_as_probabilities = False
 
     def observe(self, rows: Tensor) -> None:
         """Takes these rows as evidence. A row with NaN is none."""
@@ -39,22 +37,6 @@ class ScoreKind:
             negative = (rows < 0).any(1)
             unnormalised = (rows.sum(1) - 1).abs() > SUM_TOLERANCE
             self.probabilities = rows.shape[1] > 1 and not (negative | unnormalised).any()
-
-    def log_probabilities(self, rows: Tensor) -> Tensor:
-        """Reads every batch as it read the first, and refuses one which proves that reading wrong.
-
-        A caller never meets that refusal if it has ``observe`` see all the rows first, or keeps both ``readings``.
-        """
-        readings = self.readings(rows)
-        if self.probabilities:
-            self._read_as_probabilities |= len(rows) > 0
-            return readings[self.AS_PROBABILITIES]
-        if self._read_as_probabilities:
-            raise ExtendError(
-                "The model's first scores summed to 1 and were read as probabilities, but later ones do not. If they "
-                "are logits, use larger batches, or set io=ModelIO(scores=...) to their log_softmax."
-            )
-        return readings[self.AS_LOGITS]
 
     def readings(self, rows: Tensor, classes: int | None = None) -> list[Tensor]:
         """Log-probabilities if the rows are logits and, unless that is ruled out, if they are probabilities.

@@ -82,7 +82,7 @@ def test_a_training_step_that_augments_is_not_followed(caplog):
         validation_step = None
 
         def scores(self, x):
-            return self(x + 9 * torch.randn_like(x))
+            return self(x + 0.8 * torch.randn_like(x))
 
     old, new = Mixing(3), Mixing()
     expected = counted(tiny.run(old, VAL[0]), tiny.run(new, VAL[0]), VAL[1])

@@ -144,6 +144,57 @@ def test_a_training_step_that_mixes_examples_is_not_followed(caplog):
     assert "mixes the examples" in caplog.text
 
 
+@pytest.mark.parametrize("prepare", [lambda x: x / 50, lambda x: x - 2], ids=["scaled", "shifted"])
+def test_a_training_step_that_augments_and_rescales_is_refused(prepare):
+    class Augmenting(Stepping):
+        validation_step = None
+
+        def scores(self, x):
+            return self(prepare(x) + 0.01 * torch.randn_like(x))
+
+    old, new = Augmenting(3), Augmenting()
+    with pytest.raises(lx.ExtendError, match=r"augments its inputs and also rescales.*ModelIO\(inputs="):
+        lx.compare(old, new, new.loader(X, Y))
+    expected = counted(tiny.run(old, prepare(X)), tiny.run(new, prepare(X)), Y)
+    found = lx.compare(old, new, new.loader(X, Y), io=lx.ModelIO(inputs=lambda batch: prepare(batch[0]))).scalars()
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_forward_that_rescales_as_the_training_step_does_may_stand_in():
+    class Augmenting(Stepping):
+        validation_step = None
+
+        def forward(self, x):
+            return self.net(x / 50)
+
+        def scores(self, x):
+            return self.net((x + 0.1 * torch.randn_like(x)) / 50)
+
+    old, new = Augmenting(3), Augmenting()
+    expected = counted(tiny.run(old, X), tiny.run(new, X), Y)
+    found = lx.compare(old, new, new.loader(X, Y)).scalars()
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("plain_old", [False, True])
+def test_a_sigmoids_output_is_a_probability_under_a_hand_written_loss(plain_old):
+    def dice(module, x, y):
+        probabilities = module(x)
+        return 2 * (probabilities * y[:, : probabilities.shape[1]]).sum() / (probabilities.sum() + y.sum())
+
+    old, new = module_with(dice, 3), module_with(dice)
+    batches = new.loader(X, F.one_hot(Y).float())
+    expected = lx.compare(old.net, new.net, batches, task="multilabel").scalars()
+    old.net.append(nn.Sigmoid())
+    new.net.append(nn.Sigmoid())
+    reference = old.net if plain_old else old
+    callbacks = [lx.LogitDrift(3, reference, task="multilabel"), lx.Cannibalisation(3, reference, task="multilabel")]
+    (logged,) = tiny.trainer(callbacks=callbacks).validate(new, batches, verbose=False)
+    assert logged["cannibalisation/rate"] == pytest.approx((new(X)[Y < 3, 3] > 0.5).float().mean().item())
+    for key in ("drift/max", "drift/flip_rate", "drift/kl"):
+        assert logged[key] == pytest.approx(expected[key], rel=1e-3)
+
+
 NO_ONE_PASS = {
     "in parts": lambda m, x, y: [F.cross_entropy(m(a / 2), b) for a, b in zip(x.split(8), y.split(8), strict=True)],
     "several times": lambda m, x, y: [F.cross_entropy(m(x + 1), y), F.cross_entropy(m(x * 2), y)],

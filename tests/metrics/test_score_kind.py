@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
 
-from lightning_extend import ExtendError
 from lightning_extend.metrics import Cannibalisation, LogitDrift
 from lightning_extend.metrics.scores import ScoreKind
 
@@ -66,16 +65,10 @@ def test_a_batchs_own_value_uses_what_is_known_and_a_reset_forgets_it():
 
 def test_the_kind_is_remembered():
     kind, (old, _) = ScoreKind(), logits()
-    kind.log_probabilities(old[:0])
-    torch.testing.assert_close(kind.log_probabilities(old[1:]), old[1:].log_softmax(1))
-    torch.testing.assert_close(kind.log_probabilities(CHANCE), CHANCE.log_softmax(1))
-
-
-def test_a_reading_that_proves_wrong_is_refused():
-    kind, (old, _) = ScoreKind(), logits()
-    torch.testing.assert_close(kind.log_probabilities(CHANCE), CHANCE.log())
-    with pytest.raises(ExtendError, match="read as probabilities"):
-        kind.log_probabilities(old[1:])
+    assert len(kind.readings(old[:0])) == 2
+    kind.observe(old[1:])
+    (as_logits,) = kind.readings(CHANCE)
+    torch.testing.assert_close(as_logits, CHANCE.log_softmax(1))
 
 
 def test_rounding_and_nan_do_not_make_probabilities_logits():

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol, cast, runtime_checkable
 
-import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
@@ -140,27 +139,11 @@ def copy_of(batch: Any) -> Any:
 @contextmanager
 def aside(module: nn.Module, parameters: bool = False) -> Iterator[None]:
     """For passes in eval mode that log nothing, after which the module and the random numbers are as they were."""
-    with (
-        drawing_apart(device_of(module)),
-        _keeping_generators(module),
-        restoring(module, parameters),
-        evaluating(module),
-    ):
+    with drawing_apart(device_of(module)), restoring(module, parameters), evaluating(module):
         if hasattr(module, "validation_step"):
             # Other ranks may run another number of such passes, so a step must not wait for them.
             vars(module).update(log=_ignore, print=_ignore, all_gather=_gather_alone)
         yield
-
-
-@contextmanager
-def _keeping_generators(module: nn.Module) -> Iterator[None]:
-    generators = [value for value in vars(module).values() if isinstance(value, torch.Generator)]
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

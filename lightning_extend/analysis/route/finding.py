@@ -22,7 +22,7 @@ from .sources import Match, NoWholeScores, ScoreSource, by_example, find_scores
 from .stand_in import stand_in_for
 from .targets import Doubt, TargetSource, find_target, from_loss
 from .trace import Trace
-from .trials import forward_gives, keeps_rows, served_by_forward, traced
+from .trials import forward_gives, keeps_rows, only_augments, served_by_forward, traced
 
 STEPS = ("validation_step", "training_step")
 
@@ -33,6 +33,10 @@ class _Unsuited(Exception):
 
 class _Augments(_Unsuited):
     """A training step that changes its inputs at random, or mixes its examples."""
+
+    def __init__(self, how: str, trace: Trace) -> None:
+        super().__init__(f"{how}, as augmentation does")
+        self.trace = trace
 
 
 class _ForwardGivesIt(Exception):
@@ -79,6 +83,7 @@ def find_route(
     problems: list[str] = []
     given_up = None
     failure = None
+    augmented = None
     for name in steps_of(module, steps):
         try:
             return finder.through_step(name, loader_index, transfers=not transferred)
@@ -86,6 +91,7 @@ def find_route(
             problems.append(f"Its {name} {reason}.")
             if isinstance(reason, _Augments):
                 given_up = f"its {name} {reason}"
+                augmented = reason.trace
         except _ForwardGivesIt:
             break
         except ExtendError as error:
@@ -100,6 +106,12 @@ def find_route(
         route = finder.through_forward()
     except ExtendError as error:
         raise ExtendError(" ".join([str(error), *problems])) from error.__cause__
+    if augmented is not None and strict and not told and not only_augments(module, io, batch, augmented):
+        raise ExtendError(
+            f"{type(module).__name__}.training_step augments its inputs and also rescales them, so neither it nor the "
+            "forward shows the model as it is served. Add a validation_step, or set io=ModelIO(inputs=...) to the "
+            "inputs as the model takes them."
+        )
     if given_up is not None and not told:
         what = f"on what {type(module).__name__}'s step does to its inputs, and called its forward"
         (fallbacks or Fallbacks()).give_up(what, given_up)
@@ -191,7 +203,7 @@ class _Finder:
         if self._lacks(trace, head):
             raise _Unsuited(f"never ran {self._lacks(trace, head)}")
         if name == "training_step" and trace.augments:
-            raise _Augments("draws random numbers, as augmentation does")
+            raise _Augments("draws random numbers", trace)
         return self._route(step, trace, ready, head)
 
     def _head_in_step(self) -> str | None:
@@ -310,7 +322,7 @@ class _Finder:
         if keeps_rows(self.module, step, ready, match, head):
             return target
         if step.name == "training_step":
-            raise _Augments("mixes the examples of a batch, as augmentation does")
+            raise _Augments("mixes the examples of a batch", trace)
         computed = from_loss(match)
         if computed is not None and not told:
             return computed

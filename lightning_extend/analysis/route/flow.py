@@ -98,16 +98,22 @@ class Lineage(NamedTuple):
         weights: The names of the module's parameters, buffers and other tensors.
         calls: The calls that the step made of layers with weights.
         edits: The names of the functions by which the step itself changed values.
+        is_sigmoid: Whether the last function to change the values was a sigmoid.
     """
 
     batch: frozenset[str] = frozenset()
     weights: frozenset[str] = frozenset()
     calls: frozenset[Place] = frozenset()
     edits: frozenset[str] = frozenset()
+    is_sigmoid: bool = False
 
     def joined(self, other: "Lineage") -> "Lineage":
         return Lineage(
-            self.batch | other.batch, self.weights | other.weights, self.calls | other.calls, self.edits | other.edits
+            self.batch | other.batch,
+            self.weights | other.weights,
+            self.calls | other.calls,
+            self.edits | other.edits,
+            self.is_sigmoid,
         )
 
 
@@ -139,6 +145,8 @@ class Flow:
             picked_from = self.of(operation.given[:1]).batch
             lineage = lineage._replace(batch=picked_from or lineage.batch)
         only_rearranges = operation.name in REARRANGING and len(operation.given) == 1
+        if not only_rearranges:
+            lineage = lineage._replace(is_sigmoid=operation.name == "sigmoid")
         if not in_layer and not only_rearranges:
             lineage = lineage._replace(edits=lineage.edits | {operation.name})
         for tensor in operation.made:

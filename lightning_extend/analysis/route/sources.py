@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ...batches import ModelIO, tensors_in
 from ...errors import ExtendError, listing
 from ...graph.classifier import class_axis, class_rows, resized
-from ...tasks import MISSING
+from ...tasks import MISSING, is_missing
 from .flow import Lineage, Place
 from .trace import LOSSES, Call, Kind, Trace, Use, without_ignored
 
@@ -155,7 +155,7 @@ def find_scores(
         source = replace(source, others=_other_heads(final, match))
     if match.call is not None and match.use is not None and source.path is None and not _is_default(match, io):
         return source, _output_of(match.call, io)  # The loss is about another output, and so is its target.
-    return replace(source, probabilities=_are_probabilities(match)), match
+    return replace(source, probabilities=_are_probabilities(match, tensors.get(labels or ""))), match
 
 
 def _output_of(call: Call, io: ModelIO) -> Match:
@@ -271,14 +271,24 @@ def _have_same_inputs(one: Call, other: Call) -> bool:
     return one.fed == other.fed and len(ours) == len(theirs) and all(map(same_values, ours, theirs))
 
 
-def _are_probabilities(match: Match) -> bool:
-    """Whether ``binary_cross_entropy`` got the scores as they are, and not through a sigmoid."""
+def _are_probabilities(match: Match, labels: Tensor | None) -> bool:
+    """Whether a sigmoid made the scores for labels of 0 and 1, or ``binary_cross_entropy`` got them as they are."""
     use, scores = match.use, match.scores
-    if use is None or scores is None or use.place.of is not F.binary_cross_entropy:
+    if scores is None:
+        return False
+    if match.lineage.is_sigmoid and labels is not None and _has_a_flag_for_each(labels, scores):
+        return True
+    if use is None or use.place.of is not F.binary_cross_entropy:
         return False
     if scores.numel() != use.scores.numel():
         return bool(((scores >= 0) & (scores <= 1)).all())
     return close(scores, use.scores)
+
+
+def _has_a_flag_for_each(labels: Tensor, scores: Tensor) -> bool:
+    """An old model has fewer scores than there are labels, so the sizes need not agree."""
+    is_alike = labels.numel() == scores.numel() or labels.ndim == scores.ndim
+    return is_alike and bool(((labels == 0) | (labels == 1) | is_missing(labels)).all())
 
 
 def by_example(scores: Tensor, size: int) -> Tensor:

@@ -13,6 +13,9 @@ from .trace import Trace
 
 # Two runs agree if they differ by less than this share of what a wrong order of the rows would change.
 AGREEMENT = 0.02
+# Augmentation leaves a batch's mean within so many standard deviations, and its spread within this factor. Mixing two
+# examples divides the spread by 1.41 at most, and the usual normalisations multiply it by 2 or more.
+AUGMENTED_SHIFT, AUGMENTED_SPREAD = 0.5, 1.7
 
 
 def traced(module: nn.Module, entry: Any, inputs: Inputs, head: str | None, labels: str | None = None) -> Trace:
@@ -63,6 +66,25 @@ def forward_gives(
     fed = trace.first_of(lack.matches[0].lineage).inputs.tensors
     is_unprepared = all(any(same_values(x, other) for other in fed) for x in inputs.tensors)
     return is_unprepared and all(part.shape == scores.shape for part in parts)
+
+
+def only_augments(module: nn.Module, io: ModelIO, batch: Any, trace: Trace) -> bool:
+    """Whether the step's first layer gets inputs on the same scale from the forward, on the batch as it is."""
+    entry = Forward(io.get_model(module), io)
+    inputs = entry.inputs(batch)
+    layer = trace.first.place.of
+    served = traced(module, entry, inputs.map(Tensor.clone), layer)
+    plain = next((call.inputs for call in served.calls if call.place.of == layer), inputs)
+    # The first tensor is the example. Any other, such as a mask or the labels, may be given by only one of the two.
+    return all(map(_on_one_scale, trace.first.inputs.tensors[:1], plain.tensors))
+
+
+def _on_one_scale(ours: Tensor, theirs: Tensor) -> bool:
+    if not ours.is_floating_point() and not theirs.is_floating_point():  # Token ids have no scale.
+        return True
+    (spread, mean), (other_spread, other_mean) = (torch.std_mean(x.float().cpu()) for x in (ours, theirs))
+    narrow, wide = sorted([spread, other_spread])
+    return bool(wide <= AUGMENTED_SPREAD * narrow and (mean - other_mean).abs() <= AUGMENTED_SHIFT * wide)
 
 
 def keeps_rows(module: nn.Module, step: Step, batch: Any, match: Match, head: str | None) -> bool:
