@@ -8,11 +8,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
-from lightning_extend.modules.class_data import Tally
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lightning_extend as lx
+from lightning_extend.fitting.classes.counts import ClassCounts
 
 from .common import features
 from .draws import arguments, loader, markdown, mean, trainer
@@ -88,9 +88,9 @@ def draw_fine_tuned(data: Path, seed: int) -> tuple[nn.Module, Data, Data]:
 
 def class_weights(y: Tensor) -> Tensor:
     """For each row: one, and the weight that AddClasses gives it."""
-    tally = Tally([""] * (OLD + 1), OLD, set())
-    tally.count(y)
-    return torch.stack([torch.ones(len(y)), tally.weights()[0][y]])
+    counts = ClassCounts([""] * (OLD + 1), OLD, set())
+    counts.count(y)
+    return torch.stack([torch.ones(len(y)), counts.weights()[0][y]])
 
 
 def new_f1(predicted: Tensor, y: Tensor) -> Tensor:
