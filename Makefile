@@ -1,19 +1,27 @@
-PYTHON ?= python3
-BIN := .venv/bin
+PYTHON ?= python$(shell cat .python-version)
 
-.PHONY: demo test
+.PHONY: demo test constraints
 
-demo: .venv/demo.stamp
-	$(BIN)/lightning-extend demo
+demo: .venv-demo/stamp
+	.venv-demo/bin/lightning-extend demo
 
-test: .venv/dev.stamp
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+test: .venv/stamp
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest -q -n 2 --dist loadfile
 
-# Installs the package with the extra that the stamp names.
-.venv/%.stamp: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$*]"
+# Moves `make test` to the latest releases. This needs uv.
+constraints:
+	uv pip compile pyproject.toml --quiet --extra dev --universal --python-version $(shell cat .python-version) \
+		--upgrade --no-annotate --custom-compile-command "make constraints" --output-file constraints/newest.txt
+
+.venv/stamp: pyproject.toml constraints/newest.txt .python-version
+	$(PYTHON) -m venv --clear .venv
+	.venv/bin/pip install --quiet --constraint constraints/newest.txt --editable ".[dev]"
+	touch $@
+
+.venv-demo/stamp: pyproject.toml
+	python3 -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable ".[demo]"
 	touch $@

@@ -24,7 +24,7 @@ def ours(x: Tensor, y: Tensor, l2: float, tol: float) -> tuple[Any, Any]:
 
 
 def theirs(x: Tensor, y: Tensor, l2: float, solver: str, steps: int) -> tuple[Any, Any]:
-    model = LogisticRegression(C=1 / (l2 * len(y)), solver=solver, tol=0, max_iter=steps, random_state=0)
+    model = LogisticRegression(alpha=l2 * len(y), solver=solver, tol=0, max_iter=steps, random_state=0)
     model.fit(x.numpy(), y.numpy())
     return model.coef_, model.intercept_
 

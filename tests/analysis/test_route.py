@@ -11,6 +11,7 @@ from lightning_extend.analysis.probe import probe_base
 from tests import steps, tiny
 from tests.steps import TRAIN, VAL, Language, Normalising, Stepping, next_token_accuracy, sentences
 from tests.users import Plain, counted
+from tests.versions import needs_torchscript
 
 
 def twins(kind, classes=4):
@@ -151,7 +152,7 @@ def test_a_mask_in_a_tuple_marks_the_padding():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("form", ["script", "trace", "export"])
+@pytest.mark.parametrize("form", [*(pytest.param(x, marks=needs_torchscript) for x in ("script", "trace")), "export"])
 def test_a_model_as_it_is_shipped(form):
     old, new, (x, y) = steps.net(3), steps.net(), VAL
     shipped = {

@@ -4,7 +4,6 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import callbacks
-from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler as schedulers
@@ -14,6 +13,7 @@ import lightning_extend as lx
 from tests import tiny
 from tests.heads import Classifier, Steps, TwoHeads, changed, data, state
 from tests.users import collecting
+from tests.versions import logistic_regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:Checkpoint directory")
 TRAIN, VAL = tiny.blobs(96, 3), tiny.blobs(64, 3, seed=1)
@@ -27,9 +27,7 @@ def accuracy(scores, y):
 def reference(features, y, bias=True):
     """The probabilities of scikit-learn's solution."""
     features = features.double().numpy()
-    fitted = LogisticRegression(C=1 / (L2 * len(y)), tol=1e-10, max_iter=5000, fit_intercept=bias).fit(
-        features, y.numpy()
-    )
+    fitted = logistic_regression(L2 * len(y), tol=1e-10, max_iter=5000, fit_intercept=bias).fit(features, y.numpy())
     return torch.from_numpy(fitted.predict_proba(features)).float()
 
 
@@ -329,7 +327,7 @@ def test_the_samplers_weights_count():
     module, weights = Classifier(lr=0.0), torch.tensor([1.0, 1, 8])[TRAIN[1]]
     module.net = nn.Linear(8, 3)
     assert fit(module, train=data(sampler=WeightedRandomSampler(weights, 96))).accepted
-    fitted = LogisticRegression(C=1 / (L2 * 96), tol=1e-10, max_iter=5000)
+    fitted = logistic_regression(L2 * 96, tol=1e-10, max_iter=5000)
     fitted.fit(TRAIN[0].double().numpy(), TRAIN[1].numpy(), (weights / weights.mean()).numpy())
     expected = torch.from_numpy(fitted.predict_proba(TRAIN[0].double().numpy())).float()
     assert (expected - reference(*TRAIN)).abs().max() > 0.01

@@ -14,6 +14,7 @@ from tests import steps, tiny
 from tests.heads import changed, state
 from tests.steps import TRAIN, VAL, Language, Normalising, Stepping, next_token_accuracy, sentences
 from tests.users import Plain, counted, logged
+from tests.versions import needs_torchscript
 
 STYLES = ["in the model", "before the model", "after the model"]
 
@@ -314,6 +315,7 @@ def test_listening_leaves_the_transformer_fast_path_on():
     assert torch.equal(*kept)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_torchscript_model_with_a_reference():
     old, new = steps.net(3), steps.net()

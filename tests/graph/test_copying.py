@@ -17,6 +17,7 @@ from lightning_extend.graph.copying import check_independent
 from lightning_extend.graph.cut import twin
 from lightning_extend.graph.modes import private_copy
 from tests import tiny
+from tests.versions import needs_torchscript
 
 X = tiny.blobs(6, 3)[0]
 MODEL = None
@@ -248,7 +249,7 @@ def test_what_only_a_run_can_find_is_refused_before_it_happens(stem, name, net):
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript, id="script"),
         torch.fx.symbolic_trace,
         lambda model: nn.Sequential(nn.utils.parametrizations.weight_norm(model[0])),
         lambda model: nn.Sequential(nn.utils.weight_norm(model[0])),

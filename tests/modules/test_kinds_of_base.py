@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_extend as lx
 from tests import tiny
 from tests.classes import add_class
+from tests.versions import needs_torchscript
 
 
 class Passing(nn.Module):
@@ -98,5 +99,9 @@ def test_a_lightning_base_knows_its_device():
 def test_refusals():
     with pytest.raises(lx.ExtendError, match="'0', '1' could be"):
         lx.widen(nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 3)), 1)
+
+
+@needs_torchscript
+def test_a_torchscript_base_is_refused():
     with pytest.raises(lx.ExtendError, match="TorchScript"):
         lx.AddClasses(torch.jit.trace(nn.Linear(8, 3), torch.randn(2, 8)), ["d"])

@@ -1,8 +1,9 @@
 """A classification problem, its penalised loss, and scikit-learn's solution."""
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch.nn import functional as F
+
+from tests.versions import logistic_regression
 
 
 def problem(n=300, width=12, classes=4, seed=0):
@@ -21,5 +22,5 @@ def loss(weight, bias, x, y, l2):
 
 def reference(x, y, l2, weight=None):
     total = len(x) if weight is None else float(weight.sum())
-    model = LogisticRegression(C=1 / (l2 * total), solver="newton-cg", tol=1e-10, max_iter=500)
+    model = logistic_regression(l2 * total, solver="newton-cg", tol=1e-10, max_iter=500)
     return model.fit(x.double().numpy(), y.numpy(), None if weight is None else weight.numpy())

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from torch import nn
 from torch.nn import functional as F
 
@@ -10,6 +10,7 @@ from lightning_extend.solvers.folds import deal, keys_of
 from lightning_extend.solvers.ridge import fit_ridge
 from lightning_extend.solvers.softmax import fit_logistic, fit_softmax
 from tests.solvers.problems import loss, problem, reference
+from tests.versions import logistic_regression
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -180,7 +181,7 @@ def test_logistic_fits_each_target_on_the_rows_that_have_it():
 def test_logistic_without_a_bias():
     x, y = problem()
     layer = fit_logistic(x, (y == 1).float(), 0.01, bias=False)
-    expected = LogisticRegression(C=1 / (0.01 * len(x)), fit_intercept=False, tol=1e-9).fit(x.double(), y == 1)
+    expected = logistic_regression(0.01 * len(x), fit_intercept=False, tol=1e-9).fit(x.double(), y == 1)
     torch.testing.assert_close(layer(x)[:, 0], torch.tensor(expected.decision_function(x)).float(), atol=1e-2, rtol=0)
 
 

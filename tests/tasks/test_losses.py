@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from sklearn.metrics import log_loss, mean_absolute_error
 
 from lightning_extend.tasks import task_named
 from tests.tasks.cases import LAYOUTS, OUTPUTS, labels_for, laid_out, noisy_rows
+from tests.versions import logistic_regression
 
 
 def expected_loss(name, scores, labels):
@@ -63,6 +64,6 @@ def test_the_solver_finds_the_penalised_optimum(name):
     for column in labels.T:
         present = ~column.isnan()
         penalty = 0.01 * int(present.sum())
-        peer = Ridge(penalty) if name == "regression" else LogisticRegression(C=1 / penalty, tol=1e-8)
+        peer = Ridge(penalty) if name == "regression" else logistic_regression(penalty, tol=1e-8)
         expected.append(peer.fit(x[present].numpy(), column[present].numpy()).coef_)
     np.testing.assert_allclose(layer.weight.detach(), np.vstack(expected), atol=2e-3)
