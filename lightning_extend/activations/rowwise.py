@@ -12,6 +12,7 @@ from ..graph.products import quick
 from ..logs import Fallbacks
 from .padding import along_tokens, unpadded_lengths
 from .row_check import RowPlan, Work, described, find_plan, has_rows, is_out_of_memory
+from .store import sent_to
 
 Row = tuple[list[Tensor], int]  # The results of a piece, and the row's position in them.
 PIECE = 2**21  # Input numbers in one call on a CPU. More only raises the peak of memory.
@@ -123,9 +124,9 @@ class Rowwise:
                 self._fallbacks.give_up(self._name, "the shape of a row's result depends on its batch")
                 return None
             if len({part.device for part in parts}) > 1:
-                parts = [part.to(device, non_blocking=True) for part in parts]
+                parts = [sent_to(part, device) for part in parts]
             joined = _padded(parts, lengths, width) if has_tokens else torch.stack(parts)
-            batch.append(joined.contiguous().to(device, non_blocking=True))
+            batch.append(sent_to(joined.contiguous(), device))
         return batch
 
     def _reshaped(self, inputs: Inputs, lengths: list[int], rows: list[int]) -> list[tuple[list[int], list[Tensor]]]:

@@ -28,6 +28,11 @@ GPU_SHARE = 1 / 4  # Of the GPU's free memory. A hit there costs no transfer, bu
 CONVERTED_AT_ONCE = 2**22  # numbers
 
 
+def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only a copy to CUDA does not wait. MPS may read a temporary after it is freed, and the host one not yet filled."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 class Room:
     """A number of free bytes. What an object takes of them comes back when nothing refers to that object any more."""
 

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..activations.store import sent_to
 from ..batches import Inputs
 from ..errors import ExtendError
 from ..graph.digest import digest
@@ -109,8 +110,8 @@ class FixedData:
         if not flat:
             return None
         real = torch.arange(width) < torch.tensor(lengths)[:, None]
-        inputs = Inputs((), {"attention_mask": real.to(device, non_blocking=True)} if width else {})
-        target = torch.stack(targets).to(device, non_blocking=True)
+        inputs = Inputs((), {"attention_mask": sent_to(real, device)} if width else {})
+        target = sent_to(torch.stack(targets), device)
         return Batch(inputs, inputs, target), self.forward.train_halves.unpack(flat)
 
     def _load(self, indices: list[int]) -> Batch | None:
