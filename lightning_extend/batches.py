@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .errors import ExtendError, listing, nearest
-from .torch_internals import defines_forward, tree_leaves, tree_map, tree_map_only, without_compile_wrapper
+from .torch_internals import defines_forward, is_scripted, tree_leaves, tree_map, tree_map_only, without_compile_wrapper
 
 Field = int | str | list[int | str] | Callable[[Any], Any] | None
 TARGET_KEYS = ("labels", "label")  # A model never gets these.
@@ -246,7 +246,7 @@ def bind(model: nn.Module, value: Any) -> Inputs:
 
 def has_forward(module: nn.Module) -> bool:
     """The forward of ``nn.Module`` and of ``LightningModule`` only raises."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_scripted(module):
         return hasattr(module, "forward")
     return defines_forward(module) and type(module).forward.__qualname__ != "LightningModule.forward"
 
@@ -340,7 +340,7 @@ class _Signature(NamedTuple):
 def _signature(model: nn.Module) -> _Signature:
     # A wrapper that passes its arguments on names the module that receives them.
     receiver = without_compile_wrapper(getattr(model, "receiver", model))
-    if isinstance(receiver, torch.jit.ScriptModule):
+    if is_scripted(receiver):
         return _Signature([], 0, True)
     return _signature_of(type(receiver).forward)
 

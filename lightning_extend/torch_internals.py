@@ -1,4 +1,4 @@
-"""Every private name of torch that this package uses, each behind one function or alias.
+"""Every name of torch that is private, or that some supported release lacks, each behind one function or alias.
 
 When a new torch moves one of them, its test in ``tests/test_torch_internals.py`` fails, and only this file changes.
 """
@@ -101,6 +101,16 @@ def without_compilation(function: Any) -> Any:
     while getattr(function, "_torchdynamo_wrapper_id", None) == id(function):
         function = function._torchdynamo_orig_callable
     return function
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Whether TorchScript runs this module. torch is dropping TorchScript, and no module is one once it has gone."""
+    return isinstance(module, getattr(getattr(torch, "jit", None), "ScriptModule", ()))
+
+
+def is_exporting() -> bool:
+    """Whether ``torch.export`` is tracing. torch 2.6 cannot tell that from ``torch.compile``, and so says no."""
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def edit_count(tensor: Tensor) -> int:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_extend import torch_internals as internals
+from tests.versions import needs_torchscript
 
 
 def test_trees_reach_the_tensors_in_nested_containers():
@@ -135,3 +136,15 @@ def test_a_copy_of_a_loader_leaves_the_originals_workers_alone():
     internals.forget_workers(other)
     assert [int(x) for x in other] == [0, 1, 2]
     assert [int(x) for x in batches] == [1, 2]
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_known():
+    assert internals.is_scripted(torch.jit.script(nn.ReLU()))
+
+
+def test_a_plain_module_is_not_scripted_even_once_torch_has_dropped_the_class(monkeypatch):
+    assert not internals.is_scripted(nn.ReLU())
+    monkeypatch.delattr(torch.jit, "ScriptModule", raising=False)
+    assert not internals.is_scripted(nn.ReLU())

@@ -16,7 +16,7 @@ from ..batches import Inputs, ModelIO
 from ..errors import ExtendError
 from ..graph.guard import named_tensors
 from ..modules.base import ExtendModule
-from ..torch_internals import own_buffers, own_children, own_parameters, with_tables
+from ..torch_internals import is_scripted, own_buffers, own_children, own_parameters, with_tables
 
 CACHE_GIB = 1
 
@@ -104,7 +104,7 @@ class ModuleBeforeFit(OldModel):
         self._states: list[tuple[nn.Module, dict[str, Any]]] = []
         tied: dict[int, object] = {}
         for part in pl_module.modules():
-            if not isinstance(part, torch.jit.ScriptModule):
+            if not is_scripted(part):
                 self._states.append((part, _attributes_copied(part, tied)))
             elif list(part.parameters()):
                 raise ExtendError(

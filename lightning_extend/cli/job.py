@@ -77,7 +77,8 @@ class ShortHelp(DefaultHelpFormatter):
 
 
 def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator or torch.device("cpu")
 
 
 def add_output_argument(parser: LightningArgumentParser) -> None:

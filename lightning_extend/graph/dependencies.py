@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..batches import Inputs, tensors_in
-from ..torch_internals import TorchDispatchMode, written_arguments
+from ..torch_internals import TorchDispatchMode, is_scripted, written_arguments
 from .guard import named_tensors
 from .taps import tapped
 
@@ -46,7 +46,7 @@ class Dependencies:
 def trace(model: nn.Module, layers: Sequence[str], batches: Iterable[Inputs]) -> Dependencies:
     """Runs the model, in the mode that it is in. A branch that no batch takes is not seen."""
     tensors = named_tensors(model)
-    modules = {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+    modules = {name: m for name, m in model.named_modules() if not is_scripted(m)}
     bits = {name: 1 << index for index, name in enumerate([*tensors, *modules])}
     parameter_bits = {id(x): bits[name] for name, x in tensors.items()}
     protected = {id(model.get_submodule(name)): name for name in layers}

@@ -14,7 +14,7 @@ from ..extensions.adapted import Adapted
 from ..graph.classifier import Classifier, class_axis, resized
 from ..graph.modes import follow_device, private_copy
 from ..graph.taps import Taps
-from ..torch_internals import ConversionHook, set_children
+from ..torch_internals import ConversionHook, is_exporting, set_children
 from .addition import Addition, Prepared
 
 ALL = slice(None)
@@ -156,7 +156,7 @@ class ExtendedModel(ConversionHook):
         text = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         kwargs = {name: value for name, value in text.items() if value is not None} | kwargs
         output = self.run(self.inputs(() if x is None else (x, *more), kwargs))
-        return _as_dicts(output) if torch.compiler.is_exporting() else output
+        return _as_dicts(output) if is_exporting() else output
 
 
 def _as_dicts(output: Any) -> Any:

@@ -35,7 +35,7 @@ from ..runtime.internals import averaged_module, callbacks_of, logs_this_step, r
 from ..runtime.publishing import publish
 from ..runtime.randomness import restore_random_state, save_random_state
 from ..runtime.settings import CASTS, refuse_settings, refuse_sharding
-from ..torch_internals import EXTRA_STATE_KEY, ConversionHook, convert_tensors
+from ..torch_internals import EXTRA_STATE_KEY, ConversionHook, convert_tensors, is_scripted
 from .given_base import GivenBase
 from .saving import Saved, check_weights, describe_io
 
@@ -485,7 +485,7 @@ class ExtendModule(LightningModule, ConversionHook):
 
 def network_in(base: nn.Module, io: ModelIO) -> nn.Module:
     """The plain network of whatever was given as a base."""
-    if isinstance(base, torch.jit.ScriptModule):
+    if is_scripted(base):
         raise ExtendError("The layers of a TorchScript model cannot be read. Give the nn.Module that it was made from.")
     if isinstance(base, ExtendModule):
         base.check_ready()

@@ -18,6 +18,7 @@ from ...graph.modes import device_of
 from ...graph.random_state import RandomState
 from ...graph.taps import Taps, tapped
 from ...tasks import MISSING
+from ...torch_internals import is_scripted
 from .flow import REARRANGING, Flow, Lineage, Operation, Place, Site
 from .pairing import Pairings
 
@@ -295,7 +296,7 @@ def _tappable(module: nn.Module) -> dict[str, nn.Module]:
     for name, layer in module.named_modules():
         if name.startswith(scripted):
             continue
-        if isinstance(layer, torch.jit.ScriptModule):
+        if is_scripted(layer):
             scripted += (name + "." if name else "",)
         layers[name] = layer
     return layers
