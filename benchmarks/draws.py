@@ -43,6 +43,11 @@ def loader(x: Tensor, y: Tensor, size: int = 1024, shuffle: bool = False) -> Dat
     return DataLoader(TensorDataset(x, y), None, sampler=batches)
 
 
+def device() -> torch.device:
+    """Where the Trainers run."""
+    return torch.device(QUIET["accelerator"])
+
+
 def trainer(**options: Any) -> L.Trainer:
     return L.Trainer(**{"max_epochs": 1} | QUIET | options)
 

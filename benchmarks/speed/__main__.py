@@ -1,4 +1,5 @@
-"""Prints the speed table. Each figure is a ratio of CPU seconds, on one thread, within one job."""
+"""Prints the speed table. Each figure is a ratio of times within one job: CPU seconds on one thread, or real
+seconds with a GPU."""
 
 import argparse
 import contextlib
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
+from ..draws import QUIET
 from . import classes, probe, resources, solver, training
 from .subjects import SMALL
 
@@ -32,6 +34,11 @@ JOBS = [
     *((resources.scale, "linear", rows) for rows in (100_000, 1_000_000)),
     (resources.importing, "none", 0),
 ]
+CPU_ONLY = (solver.solver, resources.side_memory, resources.importing)
+GPU_JOBS = [
+    *((job, model, rows) for job, model, rows in JOBS if job not in CPU_ONLY),
+    *((job, "vitb", 4 * SMALL) for job in (training.head, training.augmented, training.branch, training.lora)),
+]
 
 
 def _shown(value: Any) -> str:
@@ -44,13 +51,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data sets")
     parser.add_argument("only", nargs="*", default=["*"], help="globs of job/model/rows, such as 'head/*/400'")
+    parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    threadpool_limits(1)
+    QUIET["accelerator"] = args.device
+    if args.device == "cpu":
+        torch.set_num_threads(1)
+        threadpool_limits(1)
+    else:
+        QUIET["devices"] = 1
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     print("Lists are in the order Python, command, baseline.")
-    for job, model, rows in JOBS:
+    for job, model, rows in JOBS if args.device == "cpu" else GPU_JOBS:
         name = f"{job.__name__}/{model}/{rows}"
         if any(fnmatch.fnmatch(name, pattern) for pattern in args.only):
             with contextlib.redirect_stdout(io.StringIO()):

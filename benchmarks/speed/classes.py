@@ -13,7 +13,7 @@ import lightning_extend as lx
 from ..common import RESNET, SST2, read_texts
 from ..draws import trainer
 from .clock import race
-from .recipes import infer
+from .recipes import one_pass
 from .subjects import BATCH, padded
 
 
@@ -60,6 +60,6 @@ def add_class(data: Path, model: str, rows: int) -> dict[str, Any]:
         return float(run.callback_metrics["val/accuracy"])
 
     watched = partial(fit, lx.Cannibalisation(), lx.LogitDrift())
-    ours, watched, one = race(ours=fit, watched=watched, one=partial(infer, base, *loaders)).values()
+    ours, watched, one = race(ours=fit, watched=watched, one=one_pass(base, *loaders)).values()
     passes = {"passes": ours.seconds / one.seconds, "passes with monitors": watched.seconds / one.seconds}
     return {"seconds": ours.seconds} | passes | {"accuracy": ours.result}

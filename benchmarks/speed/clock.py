@@ -7,6 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from ..draws import device
+
 TURN = 0.25  # seconds: long enough that refilling the CPU's caches does not count
 
 
@@ -15,14 +19,28 @@ class Timed(NamedTuple):
     result: Any
 
 
+def now() -> float:
+    """CPU seconds. With a GPU, the time on the clock once its work is done."""
+    if device().type == "cpu":
+        return time.process_time()
+    torch.get_device_module(device()).synchronize()
+    return time.perf_counter()
+
+
 def timed(work: Callable[[], Any]) -> Timed:
-    """In CPU seconds."""
-    start = time.process_time()
+    start = now()
     result = work()
-    return Timed(time.process_time() - start, result)
+    return Timed(now() - start, result)
 
 
 def race(**rivals: Callable[[], Any]) -> dict[str, Timed]:
+    if device().type == "cpu":
+        return _taking_turns(rivals)
+    # A forked process cannot use the GPU.
+    return {name: timed(work) for name, work in rivals.items()}
+
+
+def _taking_turns(rivals: dict[str, Callable[[], Any]]) -> dict[str, Timed]:
     """Each rival runs in its own process, and they take turns, so that a slow spell hits them alike."""
     context = multiprocessing.get_context("fork")
     results, running = {name: context.SimpleQueue() for name in rivals}, []

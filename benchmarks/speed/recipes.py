@@ -1,6 +1,7 @@
 """What a user would write without this package, given the same new network, optimizer and schedule."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import lightning as L
@@ -9,17 +10,32 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lightning_extend as lx
+from lightning_extend.batches import Inputs
 from lightning_extend.fitting import optimizers
 from lightning_extend.graph.taps import INPUT, first_tensor, layer_of
+
+from ..draws import device
 
 IO = lx.ModelIO()
 
 
-@torch.no_grad()
-def infer(base: nn.Module, *loaders: Any) -> None:
-    for loader in loaders:
-        for batch in loader:
-            IO.get_inputs(batch, base).run(base)
+def inputs_of(batch: Any, model: nn.Module) -> Inputs:
+    return IO.get_inputs(batch, model).map(lambda x: x.to(device()))
+
+
+def one_pass(base: nn.Module, *loaders: Any) -> Callable[[], None]:
+    """A plain pass over the loaders, ready to be timed. On a GPU it has run once, which loads the base's kernels."""
+    base = copy.deepcopy(base).to(device())
+
+    @torch.no_grad()
+    def run() -> None:
+        for loader in loaders:
+            for batch in loader:
+                inputs_of(batch, base).run(base)
+
+    if device().type != "cpu":
+        run()
+    return run
 
 
 def with_lora(base: nn.Module, blocks: list[str]) -> nn.Module:

@@ -16,21 +16,21 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_extend as lx
 
-from ..draws import trainer
+from ..draws import device, trainer
 from .clock import timed
-from .recipes import IO, Plain, with_lora
+from .recipes import IO, Plain, inputs_of, with_lora
 from .subjects import CLASSES, SUBJECTS
 
 
 @torch.no_grad()
 def serving(data: Path, model: str, rows: int) -> dict[str, Any]:
     subject = SUBJECTS[model](data, rows)
-    batches = [IO.get_inputs(batch, subject.base) for batch in subject.val]
+    batches = [inputs_of(batch, subject.base) for batch in subject.val]
     module = lx.AddOutput(subject.base, CLASSES, "multiclass", extension=lx.LoRA(subject.top))
     with torch.enable_grad():
         trainer(max_steps=1).fit(module, subject.train)
-    ours = module.export()
-    peer: Any = with_lora(subject.base, subject.top)
+    ours = module.export().to(device())
+    peer: Any = with_lora(subject.base, subject.top).to(device())
 
     def off_then_on(inputs: Any) -> None:
         with peer.disable_adapter():

@@ -66,6 +66,13 @@ def vit(data: Path, rows: int, augment: bool = False, side: int = SIDE) -> Subje
     return Subject(base, *_images(data, rows, augment, side), "head:input", "blocks.5", top)
 
 
+def vit_base(data: Path, rows: int, augment: bool = False, side: int = SIDE) -> Subject:
+    """A model that keeps a GPU busy, always at 224 px. It is untrained, so only its times say anything."""
+    base = timm.create_model("vit_base_patch16_224").eval()
+    top = ["blocks.9", "blocks.10", "blocks.11"]
+    return Subject(base, *_images(data, rows, augment, 224), "head:input", "blocks.5", top)
+
+
 def bert(data: Path, rows: int, augment: bool = False, side: int = 0, name: str = MINILM) -> Subject:
     from transformers import AutoModel, AutoTokenizer
 
@@ -91,5 +98,5 @@ def padded(rows: list[Any]) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": torch.stack([y for _, y in rows])}
 
 
-SUBJECTS: dict[str, Callable[..., Subject]] = {"resnet": resnet, "vit": vit, "bert": bert}
+SUBJECTS: dict[str, Callable[..., Subject]] = {"resnet": resnet, "vit": vit, "vitb": vit_base, "bert": bert}
 SUBJECTS["bert12"] = partial(bert, name=MINILM.replace("L6", "L12"))

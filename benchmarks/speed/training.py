@@ -2,7 +2,6 @@
 
 import copy
 import tempfile
-import time
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -13,17 +12,18 @@ import torch
 
 import lightning_extend as lx
 
-from ..draws import trainer
+from ..draws import device, trainer
 from . import command
-from .clock import race
-from .recipes import Plain, infer, with_lora
+from .clock import now, race
+from .recipes import Plain, one_pass, with_lora
 from .subjects import BATCH, CLASSES, SIDE, SMALL, SUBJECTS, Subject
 
 EPOCHS = 20
+LEAST_ON_GPU = 3  # Epochs. The first ones load kernels, so no other can be projected from them.
 
 
 class Watch(L.Callback):
-    """Ends a run after some epochs, on the schedule of a whole one. Notes each epoch's CPU time and accuracy."""
+    """Ends a run after some epochs, on the schedule of a whole one. Notes each epoch's time and accuracy."""
 
     ends: ClassVar[list[float]] = []
     accuracies: ClassVar[list[float]] = []
@@ -32,17 +32,17 @@ class Watch(L.Callback):
         self.epochs = epochs
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        self.ends[:], self.accuracies[:] = [time.process_time()], []
+        self.ends[:], self.accuracies[:] = [now()], []
 
     def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        self.ends.append(time.process_time())
+        self.ends.append(now())
         self.accuracies.append(float(trainer.callback_metrics.get("val/accuracy", "nan")))
         trainer.should_stop = trainer.current_epoch + 1 >= self.epochs
 
     @classmethod
     def read(cls, total: int) -> tuple[float, list[float]]:
         """What the epochs that were not run would cost, at the last one's rate; and the accuracies."""
-        return (total - len(cls.accuracies)) * (cls.ends[-1] - cls.ends[-2]), cls.accuracies
+        return (total - len(cls.accuracies)) * (cls.ends[-1] - cls.ends[-2]), list(cls.accuracies)
 
 
 class Still(L.Callback):
@@ -57,6 +57,8 @@ def _compare(
     base, loaders = subject.base, (subject.train, subject.val)
     options = {"outputs": CLASSES, "task": "multiclass"} | options
     settings = {"max_epochs": EPOCHS} | (settings or {})
+    if device().type != "cpu":
+        ours, theirs = (min(max(epochs, LEAST_ON_GPU), settings["max_epochs"]) for epochs in (ours, theirs))
     read = partial(Watch.read, settings["max_epochs"])
 
     def python(epochs: int = ours, **more: Any) -> Any:
@@ -76,8 +78,9 @@ def _compare(
 
     # A step that changes nothing gives the baseline our first weights, and loads what is imported on first use.
     plain = _plain(subject, python(max_steps=1, limit_val_batches=0, callbacks=[Still()]))
+    one = one_pass(base, *loaders)
     rivals = {"python": python, "cli": cli, "baseline": baseline}
-    runs = race(**rivals | ({"one": partial(infer, base, *loaders)} if ours == EPOCHS else {}))
+    runs = race(**rivals | ({"one": one} if ours == EPOCHS else {}))
     *seconds, usual = (runs[name].seconds + runs[name].result[0] for name in rivals)
     figures = {"seconds": seconds, "times faster": [usual / taken for taken in seconds]}
     if ours == EPOCHS:

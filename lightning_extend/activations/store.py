@@ -29,7 +29,7 @@ CONVERTED_AT_ONCE = 2**22  # numbers
 
 
 def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy to CUDA does not wait. MPS may read a temporary after it is freed, and the host one not yet filled."""
+    """Only a copy to CUDA does not wait. MPS could read a freed temporary, and the host a copy not yet filled."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
