@@ -10,6 +10,11 @@ from tests import tiny
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    choices = ["cuda", "mps", "simulated", "like-cuda", "like-mps"]
+    parser.addoption("--device", choices=choices, help="run tests/devices on this device, in this process")
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """Each test has a fixed seed, and writes only to its own folder."""
