@@ -35,7 +35,9 @@ def test_softmax_reaches_scikit_learns_optimum(shape, l2, n, monkeypatch):
     monkeypatch.setattr(rows, "CHUNK", 1)
     x, y = problem(n)
     x = SHAPES[shape](x)
-    ours, theirs = fit_softmax(x, y, l2), reference(x, y, l2)
+    # Under an outlier's curvature, the solver understates the gain that is left.
+    options = {"tol": 1e-13} if shape == "outlier" else {}
+    ours, theirs = fit_softmax(x, y, l2, **options), reference(x, y, l2)
     best = loss(theirs.coef_, theirs.intercept_, x, y, l2)
     assert loss(ours.weight, ours.bias, x, y, l2) == pytest.approx(best, rel=1e-6)
 
