@@ -135,3 +135,11 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def forget_workers(loader: DataLoader[Any]) -> None:
     """Parts a shallow copy of a loader from the persistent workers of the original."""
     loader._iterator = None
+
+
+def stop_workers(loader: DataLoader[Any]) -> None:
+    """Ends a loader's persistent workers now, though a traceback or an unfinished pass may still hold them."""
+    iterator: Any = loader._iterator
+    if iterator is not None:
+        iterator._shutdown_workers()
+    forget_workers(loader)

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg"}
@@ -8,6 +9,8 @@ import torch
 from tests import tiny
 
 torch.set_num_threads(1)
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["lightning.pytorch"])  # Otherwise each loader worker imports it anew.
 
 
 def pytest_addoption(parser):

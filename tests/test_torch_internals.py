@@ -1,6 +1,7 @@
 """Each private name of torch still means what the package takes it to mean."""
 
 import copy
+import multiprocessing
 from collections import OrderedDict
 
 import pytest
@@ -136,6 +137,17 @@ def test_a_copy_of_a_loader_leaves_the_originals_workers_alone():
     internals.forget_workers(other)
     assert [int(x) for x in other] == [0, 1, 2]
     assert [int(x) for x in batches] == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_persistent_workers_stop_while_their_iterator_is_held():
+    others = set(multiprocessing.active_children())
+    loader = DataLoader(range(3), num_workers=1, persistent_workers=True)
+    batches = iter(loader)
+    (worker,) = set(multiprocessing.active_children()) - others
+    next(batches)
+    internals.stop_workers(loader)
+    assert not worker.is_alive()
 
 
 @needs_torchscript

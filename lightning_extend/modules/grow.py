@@ -125,5 +125,6 @@ def _divide(loader: Any, parts: int) -> list[DataLoader[Any]]:
     if len(rows) < parts:
         raise ExtendError(f"{len(rows)} held-out rows cannot make {parts} shares. Give more rows, or fewer steps.")
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    options = {name: getattr(loader, name) for name in ("batch_size", "collate_fn", "num_workers", "worker_init_fn")}
+    kept = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
+    options = {name: getattr(loader, name) for name in kept}
     return [DataLoader(Subset(loader.dataset, sorted(share.tolist())), **options) for share in rows.tensor_split(parts)]

@@ -15,6 +15,7 @@ from ..graph.digest import digest
 from ..logs import Fallbacks
 from .randomness import OwnRandomNumbers
 from .stages import Stage, in_stage
+from .workers import from_shared_workers
 
 MOST_COMPARED = 512  # Loaders that agree on this many batches are taken to be the same.
 
@@ -45,8 +46,8 @@ def content_keys(batches: Iterable[Any], trainer: Trainer, stage: Stage, epoch: 
     """The keys of the first batches. Every call has the same random numbers, so augmentation changes no key."""
     random_numbers = OwnRandomNumbers(trainer, seed=0)
     fallbacks = Fallbacks()
-    with random_numbers, in_stage(trainer, stage, epoch):
-        keys = (content_key(batch, fallbacks) for batch in islice(batches, MOST_COMPARED))
+    first_batches = islice(from_shared_workers(batches, trainer, seed=0), MOST_COMPARED)
+    keys = (content_key(batch, fallbacks) for batch in first_batches)
     while True:
         with random_numbers, in_stage(trainer, stage, epoch):
             key = next(keys, None)

@@ -22,6 +22,7 @@ from .sampling import Row, draws_of, loader_of, merged, samples_batches, shuffle
 from .shards import data_sets_differ, has_distributed_sampler, ranks_have_own_rows, streams_differ
 from .sources import train_loader, train_loaders, val_loaders
 from .stages import Stage, as_step_gets, edits_batches, in_stage, precision
+from .workers import from_shared_workers
 
 __all__ = [
     "Loaded",
@@ -183,7 +184,8 @@ class Pass:
         if self._seed is not None and isinstance(self.batches, DataLoader):
             self.batches.generator = torch.Generator().manual_seed(self._seed)  # It seeds the workers.
         places = self._places
-        for place, batch in islice(enumerate(self.batches), places.start, places.stop, places.step):
+        batches = from_shared_workers(self.batches, self._trainer, self._seed or 0)
+        for place, batch in islice(enumerate(batches), places.start, places.stop, places.step):
             if batch is not None:
                 batch = as_step_gets(batch, self._trainer.lightning_module, self._index)
             if batch is not None:
