@@ -21,6 +21,8 @@ class Run:
     files: Path
     history: list = field(default_factory=list)  # one dict per row; a table or an image is a dict with a "path"
     artifacts: list = field(default_factory=list)  # dicts of name, type and files; each logged table is one too
+    step_metrics: dict = field(default_factory=dict)  # the x axis of each name or glob that define_metric was given
+    summary_keys: set = field(default_factory=set)  # those that were set apart from the history
 
     @property
     def keys(self):
@@ -42,12 +44,12 @@ class Run:
         return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
-def logger(folder="."):
+def logger(folder=".", **options):
     import wandb
 
     wandb.finish()  # a run that a failed test left open would be reused
     settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True, console="off")
-    return WandbLogger(project="tests", save_dir=Path(folder).resolve(), offline=True, settings=settings)
+    return WandbLogger(project="tests", save_dir=Path(folder).resolve(), offline=True, settings=settings, **options)
 
 
 def read(source="."):
@@ -62,6 +64,10 @@ def read(source="."):
     for record in map(Record.FromString, _payloads(path.read_bytes())):
         if record.HasField("history"):
             run.history.append(_row(record.history.item))
+        elif record.HasField("metric"):
+            run.step_metrics[record.metric.name or record.metric.glob_name] = record.metric.step_metric
+        elif record.HasField("summary"):
+            run.summary_keys |= set(_row(record.summary.update))
         elif record.HasField("artifact"):
             files = {entry.path: Path(entry.local_path) for entry in record.artifact.manifest.contents}
             run.artifacts.append({"name": record.artifact.name, "type": record.artifact.type, "files": files})

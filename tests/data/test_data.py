@@ -30,6 +30,11 @@ def flat(classes=2):
     return nn.Sequential(nn.Flatten(), nn.Linear(48, classes))
 
 
+def as_spawned(loader):
+    """The loader as a spawned worker gets it."""
+    return pickle.loads(pickle.dumps(loader))
+
+
 def labels(data, module, split="train"):
     data.attach(module)
     batches = data.loader(data.examples(split))
@@ -49,7 +54,7 @@ def test_tables_join_by_name_id_and_source(bert):
 def test_texts_are_tokenized_as_the_base_does_and_cut_to_its_length(bert):
     data = TextTable(predict=files.write_table("a.csv", [("w1 w2",), ("w3 " * 600,)], ["text"]))
     data.attach(bert)
-    batch = next(iter(pickle.loads(pickle.dumps(data.predict_dataloader()))))
+    batch = next(iter(as_spawned(data.predict_dataloader())))
     assert batch["input_ids"].shape == (2, 512)
     assert batch["input_ids"][0, :5].tolist() == [2, 6, 7, 3, 0]
 
@@ -143,7 +148,7 @@ def test_folders_join_by_name_with_the_bases_own_preprocessing(resnet):
     expected = {"f/Rose hip/0.png": 1, "f/aster/0.png": 2, "f/daisy/0.png": 0}
     assert labels(data, lx.AddClasses(resnet, ["aster"])) == expected
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=resnet))
-    batch = next(iter(data.loader(data.examples("train"))))
+    batch = next(iter(as_spawned(data.loader(data.examples("train")))))
     assert torch.equal(batch["pixel_values"][0], transform(Image.open("f/Rose hip/0.png")))
 
 
@@ -152,7 +157,7 @@ def test_a_table_of_images_and_a_base_with_no_names():
     files.write_table("f/list.csv", [("x\\0.png", 1), ("x/1.png", "new")], ["path", "label"])
     data = ImageFolder("f/list.csv", **PLAIN)
     assert labels(data, lx.AddClasses(flat(), ["new"])) == {"f/list.csv:2": 1, "f/list.csv:3": 2}
-    colour = next(iter(data.train_dataloader()))["pixel_values"].mean((0, 2, 3))
+    colour = next(iter(as_spawned(data.train_dataloader())))["pixel_values"].mean((0, 2, 3))
     assert torch.allclose(colour, torch.tensor(files.COLOURS[0]) / 255, atol=0.02)
 
 
@@ -185,7 +190,7 @@ def test_transformers_and_torchvision_images_are_prepared_their_own_way():
 
     def pixels(base):
         data.attach(base)
-        return next(iter(data.predict_dataloader()))["pixel_values"][0]
+        return next(iter(as_spawned(data.predict_dataloader())))["pixel_values"][0]
 
     assert torch.equal(pixels(transformers_model("vit")), processor(image, return_tensors="pt")["pixel_values"][0])
     published = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
