@@ -236,7 +236,7 @@ class FinalLayers:
         if len(noise) != len(scores) or noise.shape[1] > scores.shape[1] or not scores.is_floating_point():
             return None
         width, rounding = noise.shape[1], max(1e-5, *(2 * torch.finfo(x.dtype).eps for x in (noise, scores)))
-        noise, scores = noise.double().cpu(), scores.double().cpu()
+        noise, scores = noise.cpu().double(), scores.cpu().double()
         for squash in SQUASHES if width == scores.shape[1] else ():
             if (squash(noise) - scores).abs().max() <= rounding * scores.abs().max() and scores.std(0).any():
                 scores = noise

@@ -12,6 +12,7 @@ from ..graph.pooling import pool, token_mask
 POOLED_WIDTH = 1024
 PART_WIDTH = 96
 PEAK_CHANNELS = 16
+GRID = 3
 
 
 def summarise(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -34,8 +35,16 @@ def _map(x: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     highs = [columns[:, some], rows[:, some], few.amax(2), few.amax(3)]
     lows = [-columns[:, some], -rows[:, some], -few.amin(2), -few.amin(3)]
     peaks = [(profile.argmax(2) + 0.5) / profile.shape[2] for profile in highs + lows]
-    grid = F.adaptive_avg_pool2d(few, 3).flatten(1)
-    return columns.mean(2), moments, [*peaks, grid]
+    return columns.mean(2), moments, [*peaks, _grid(few).flatten(1)]
+
+
+def _grid(x: Tensor) -> Tensor:
+    """Adaptive average pooling to ``GRID`` cells a side, which MPS has only for sizes that divide."""
+    for axis in (2, 3):
+        size = x.shape[axis]
+        edges = [(cell * size // GRID, math.ceil((cell + 1) * size / GRID)) for cell in range(GRID)]
+        x = torch.stack([x.narrow(axis, start, stop - start).mean(axis) for start, stop in edges], axis)
+    return x
 
 
 def _first_moment(profile: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..graph.float64 import principal_axes, where_float64_is
+
 # A class's own spread is added to the shared one with the weight n / (n + PRIOR_ROWS).
 PRIOR_ROWS = 200
 # Without these two, a class with many examples would take those of a class with few.
@@ -34,7 +36,7 @@ class Gaussians(nn.Module):
             if not len(rows):
                 continue
             mean = rows.mean(0)
-            _, singular, directions = torch.linalg.svd(rows - mean, full_matrices=False)
+            singular, directions = principal_axes(rows - mean)
             rank = min(self.directions.shape[1], len(singular))
             extra = singular[:rank].square() / (len(rows) + PRIOR_ROWS)
             self.means[label] = mean
@@ -56,9 +58,10 @@ def whitener(x: Tensor, labels: Tensor) -> Tensor:
     """The matrix that makes the spread within classes round, shrunk towards no change when examples are few."""
     _, ids, counts = labels.unique(return_inverse=True, return_counts=True)
     residuals = torch.cat([rows - rows.mean(0) for rows in x[ids.argsort(stable=True)].split(counts.tolist())])
-    scatter, width, freedom = (residuals.T @ residuals).double(), x.shape[1], len(x) - len(counts)
+    scatter = where_float64_is(residuals.T @ residuals).double()
+    width, freedom = x.shape[1], len(x) - len(counts)
     # One imagined example, a quarter of the way across the unit sphere, sets the scale if there are no others.
     variance = (scatter.trace() + 0.25) / (freedom + 1) / width
     shrink = max(0.2, 4 * width / (4 * width + freedom))
     values, vectors = torch.linalg.eigh(scatter / max(freedom, 1))
-    return (vectors / ((1 - shrink) * values.clamp(min=0) + shrink * variance).sqrt()).to(x.dtype)
+    return (vectors / ((1 - shrink) * values.clamp(min=0) + shrink * variance).sqrt()).to(x.dtype).to(x.device)

@@ -86,7 +86,7 @@ class Prototypes(Extension):
         if not table.isfinite().all():
             raise ExtendError("The model gave NaN or infinite features. Check the inputs and the precision.")
         # Sorted and without copies, so that the order of the examples cannot change a bit.
-        table = table.unique(dim=0).to(self.whitening)
+        table = table.cpu().unique(dim=0).to(self.whitening)
         labels, x = table[:, 0].long(), table[:, 1:-2]
         if missing := sorted(set(range(first, first + len(self.new.means))) - set(labels.tolist())):
             raise ExtendError(f"No example has the label {listing(missing)}. Each class needs at least one.")

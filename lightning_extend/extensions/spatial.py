@@ -166,7 +166,7 @@ class Readout(nn.Module):
         """Each cell's place, with about unit variance. Tokens count from the first real one."""
         down, across = ((torch.arange(n, device=sheet.device, dtype=sheet.dtype) + 0.5) / n for n in sheet.shape[2:])
         if real is not None:
-            across = (real.to(sheet.dtype).cumsum(3) - 0.5) / self.length
+            across = (real.long().cumsum(3).to(sheet.dtype) - 0.5) / self.length
         return 4 * across - 2, 4 * down[:, None] - 2
 
 

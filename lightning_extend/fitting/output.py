@@ -101,7 +101,7 @@ class OutputLearner(Learner):
             views = ((batch, batch.keys) for batch in batches)
         features = Features(self.forward, self.trainer)
         for batch, keys in views:
-            target = self.goal.target(batch.labels).cpu()
+            target = self.goal.target(batch.labels.cpu())
             labelled = self.task.present(target).reshape(len(target), -1).any(1)
             x = features.extract(batch).features[0][labelled]
             weight = batch.example_weights()[labelled]
@@ -110,7 +110,7 @@ class OutputLearner(Learner):
 
     def study(self, batches: Iterator[Batch], sample: Sample, resumed: bool) -> None:
         # These are copies, as a loader may fill one buffer again and again.
-        own = [self.goal.target(batch.labels).to("cpu", copy=True) for batch in batches]
+        own = [self.goal.target(batch.labels.to("cpu", copy=True)) for batch in batches]
         targets = torch.cat([target for share in gather(own, self.trainer) for target in share])
         self._take_units(targets, anew=not self.state.fitted)
 

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-WITH_GENERATOR = ("cuda", "mps")  # The kinds of device whose random numbers do not come from the host.
+
+def has_generator(device: torch.device) -> bool:
+    """Whether its random numbers come from a generator other than the host's."""
+    return hasattr(getattr(torch, device.type, None), "get_rng_state")
 
 
 class RandomState(NamedTuple):
@@ -22,7 +25,7 @@ class RandomState(NamedTuple):
     @classmethod
     def now(cls, device: torch.device) -> "RandomState":
         on_device = None
-        if device.type in WITH_GENERATOR:
+        if has_generator(device):
             on_device = torch.get_device_module(device).get_rng_state(device)
         numpy = _with_lists(np.random.get_state(legacy=False))
         return cls(random.getstate(), numpy, torch.get_rng_state(), on_device)

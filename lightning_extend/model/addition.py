@@ -14,6 +14,7 @@ from ..extensions.head import Head, channels, per_score
 from ..extensions.saving import construct
 from ..graph.classifier import class_axis, resized
 from ..graph.digest import digest
+from ..graph.float64 import require_float64
 from ..graph.survey import canonical
 from .containment import Containment, contained
 
@@ -101,16 +102,18 @@ class Addition(nn.Module):
         self.set_double(layout.double)
 
     def set_double(self, double: bool) -> None:
-        self.layout.double = double
         calibration = self.calibration
+        if double:
+            require_float64(calibration.offset.device)
+        self.layout.double = double
         calibration.offset = calibration.offset.to(torch.float64 if double else calibration.scale.dtype)
 
     def set_units(self, offset: Tensor, scale: Tensor, given: torch.dtype) -> None:
         """Makes the extension's scores stand for standardised targets, which come in the dtype ``given``."""
         rounding = offset.abs() * torch.finfo(torch.float32).eps
         self.set_double(given == torch.float64 and bool((rounding > ROUNDING * scale).any()))
-        self.calibration.offset.copy_(offset)
-        self.calibration.scale.copy_(scale)
+        for buffer, value in ((self.calibration.offset, offset), (self.calibration.scale, scale)):
+            buffer.copy_(value.to(buffer.dtype))
 
     def remove_class(self, name: str) -> None:
         """Leaves the class out of the scores, and erases what was kept of its examples."""

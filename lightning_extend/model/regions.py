@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..graph.float64 import principal_axes
+
 RANK = 32
 ROWS_PER_DIRECTION = 3  # With fewer, the directions would give the examples away.
 FOLDS = 5
@@ -74,7 +76,7 @@ def cosines(points: Tensor, others: Tensor, stretch: Tensor) -> Tensor:
 def _stretch(weight: Tensor) -> Tensor:
     """The directions that the old classes read. Those that none reads carry style more than content."""
     rows = weight - weight.mean(0)
-    _, singular, directions = torch.linalg.svd(rows, full_matrices=False)
+    singular, directions = principal_axes(rows)
     used = singular.square() / (rows.square().sum(1).mean() + 1e-24)
     return ((1 + STRETCH * used).sqrt() - 1).sqrt()[:, None] * directions
 
@@ -262,7 +264,7 @@ def usual_pair_distance(features: Tensor, labels: Tensor, examples: Tensor) -> f
 def _shape(points: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
     """The centre, main axes and variances. Axes that there are too few rows for are zero."""
     centre = points.mean(0)
-    _, singular, axes = torch.linalg.svd(points - centre, full_matrices=False)
+    singular, axes = principal_axes(points - centre)
     variances = singular.square() * points.shape[1] / (singular.square().sum() + NOISE)
     kept = min(rank, len(points) // ROWS_PER_DIRECTION, len(axes))
     return centre, F.pad(axes[:kept], (0, 0, 0, rank - kept)), F.pad(variances[:kept], (0, rank - kept))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from ..graph.random_state import WITH_GENERATOR, RandomState
+from ..graph.random_state import RandomState, has_generator
 from .internals import before_first_draw, running_training_loaders, wrapped_sampler
 from .ranks import gather
 
@@ -37,17 +37,14 @@ class OwnRandomNumbers:
         self._outside.restore(self._device)
 
     def _start_from(self, seed: int) -> None:
-        """``torch.manual_seed`` would also seed the devices whose state is not put back."""
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if self._device.type in WITH_GENERATOR:
-            state = torch.Generator(self._device).manual_seed(seed).get_state()
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
+        reseed(seed)
+        if has_generator(self._device):
+            torch.get_device_module(self._device).manual_seed(seed)  # Lightning has made it the current one.
 
 
 def reseed(seed: int) -> None:
-    torch.manual_seed(seed)
+    """Seeds the host's generators. ``torch.manual_seed`` would also seed devices whose state is not put back."""
+    torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 

@@ -71,7 +71,7 @@ class SharedCurvature(Curvature):
     def see(self, size: Tensor, x: Tensor, part: slice) -> None:
         """Draws evenly spaced pairs of an output and an example, in proportion to ``size``."""
         super().see(size, x, part)
-        running_mass = size.flatten().cumsum(0)
+        running_mass = _running_sum(size.flatten())
         draws = math.ceil(self.draws * len(x) / self.rows.total)
         mass_of_draw = running_mass[-1] / draws
         marks = (torch.arange(draws, device=x.device) + 0.5) * mass_of_draw
@@ -153,6 +153,12 @@ def accumulate(total: Tensor, factors: Tensor, x: Tensor) -> None:
     """Adds ``factors @ x``, with the bias's feature of one last."""
     total[:, :-1] += inner(factors, x.T)
     total[:, -1] += factors.sum(1)
+
+
+def _running_sum(values: Tensor) -> Tensor:
+    if torch.are_deterministic_algorithms_enabled():  # CUDA may then refuse to sum floats in this way.
+        return values.cpu().cumsum(0).to(values.device)
+    return values.cumsum(0)
 
 
 def _inverse_sqrt(diagonal: Tensor) -> Tensor:

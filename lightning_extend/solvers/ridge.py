@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..graph.float64 import require_float64, where_float64_is
 from .folds import FOLDS, deal, keys_of, typical_variance
 from .rows import Columns, Rows, as_linear, shares, solving
 
@@ -60,7 +61,7 @@ def fit_ridge(
         and its outputs are float64.
     """
     with solving(features, l2):
-        rows = Rows(features, distributed)
+        rows = Rows(where_float64_is(features), distributed)
         rows.require_finite()
         # In float32 a large offset, such as a timestamp's, would take the digits that tell the targets apart.
         columns = Columns.of(rows, targets, torch.float64)
@@ -91,8 +92,9 @@ def fit_ridge(
             bias[group] += equations.y_mean - equations.x_mean @ solution
         bias -= slopes.double() @ feature_mean.double()
         if _needs_float64(rows, columns, share, target_mean):
+            require_float64(features.device)
             return as_linear(slopes, bias, l2, Float64BiasLinear)
-        return as_linear(slopes, bias.to(rows.dtype), l2)
+        return as_linear(slopes, bias.to(rows.dtype), l2).to(features.device)
 
 
 def _needs_float64(rows: Rows, columns: Columns, share: Tensor, mean: Tensor) -> bool:

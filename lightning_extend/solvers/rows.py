@@ -114,7 +114,8 @@ class Rows:
     def rough_variance(self) -> Tensor:
         """Each feature's variance in the ``sample``, where no outlier counts for more than ten large rows."""
         x = self.sample()
-        median = x[:: max(1, len(x) // MEDIAN_ROWS)].median(0).values
+        few = x[:: max(1, len(x) // MEDIAN_ROWS)]
+        median = few.sort(0).values[(len(few) - 1) // 2]  # CUDA refuses median(0) under deterministic=True.
         squares = (x - median).square_()
         size = squares.sum(1)
         counts_for = (10 * size.quantile(0.9) / size).nan_to_num(1).clamp(max=1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtendError
+from ..graph.float64 import where_float64_is
 from .lbfgs import minimise
 from .objective import Objective
 from .offsets import with_offsets, without_offsets
@@ -46,7 +47,7 @@ def fit_softmax(
         tol: Stop when the objective is within about this share of its minimum.
     """
     with solving(features, l2):
-        rows = Rows(features, distributed)
+        rows = Rows(where_float64_is(features), distributed)
         rows.require_finite()
         labels = _class_ids(rows, labels)
         fixed, fixed_classes = None, 0
@@ -62,7 +63,7 @@ def fit_softmax(
 
         # From here on the fixed classes are one, with the label -1.
         labels = (labels - fixed_classes).clamp(min=-1)
-        priors = rows.sum((labels + 1).bincount(share[0].double(), len(start) + 1).double()).to(rows.dtype)
+        priors = _priors(rows, labels + 1, share[0], len(start) + 1)
         fixed_prior, prior = priors[0], priors[1:]
         free = prior > 0
         tied = _tied_rows(start, free, has_fixed=fixed is not None)
@@ -74,7 +75,7 @@ def fit_softmax(
             first_bias += mean_fixed - fixed_prior.log() if fixed_prior > 0 else mean_fixed
         start[:, -1] = torch.where(start.any(1), start[:, -1], first_bias) if bias else 0
         objective = Objective(rows, labels[None], share, fixed, start[None], free, tied, bias=bias)
-        return _solve(objective, l2, folds, labels + 1, tol)
+        return _solve(objective, l2, folds, labels + 1, tol).to(features.device)
 
 
 def fit_logistic(
@@ -94,7 +95,7 @@ def fit_logistic(
     example, or for each example and target. The other arguments are those of ``fit_softmax``.
     """
     with solving(features, l2):
-        rows = Rows(features, distributed)
+        rows = Rows(where_float64_is(features), distributed)
         rows.require_finite()
         columns = Columns.of(rows, targets, rows.dtype)
         y = columns.values.T
@@ -112,7 +113,7 @@ def fit_logistic(
         objective = Objective(rows, labels, share, y.new_zeros(len(rows)), start, free, tied=~free, bias=bias)
         # An example's stratum is its rarest positive target, counted from one, or zero if it has none.
         rarity, rarest = (y / positive[:, None]).max(0)
-        return _solve(objective, l2, folds, torch.where(rarity > 0, rarest + 1, 0), tol)
+        return _solve(objective, l2, folds, torch.where(rarity > 0, rarest + 1, 0), tol).to(features.device)
 
 
 def _solve(objective: Objective, l2: float | None, folds: Tensor | None, strata: Tensor, tol: float) -> nn.Linear:
@@ -154,6 +155,12 @@ def _count_classes(rows: Rows, labels: Tensor, classes: int | None, fixed: int, 
             "There must be at least one, and an anchor must have that many."
         )
     return classes
+
+
+def _priors(rows: Rows, labels: Tensor, share: Tensor, classes: int) -> Tensor:
+    # The host counts, as CUDA refuses a weighted count under deterministic=True.
+    own = labels.cpu().bincount(share.cpu().double(), classes).double()
+    return rows.sum(own).to(rows.device, rows.dtype)
 
 
 def _weight_by_example(rows: Rows, weight: Tensor, labels: Tensor, classes: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..graph.float64 import has_float64
 from ..solvers.ridge import fit_ridge
 from .task import Task, mean_of_present
 
@@ -13,8 +14,8 @@ class Regression(Task):
     name = "regression"
 
     def convert(self, target: Tensor) -> Tensor:
-        # Timestamps come as integers that float32 cannot tell apart. Apple's MPS has no float64.
-        if target.dtype in (torch.int32, torch.int64) and not target.is_mps:
+        # Timestamps come as integers that float32 cannot tell apart.
+        if target.dtype in (torch.int32, torch.int64) and has_float64(target.device):
             return target.double()
         return super().convert(target)
 

@@ -10,6 +10,8 @@ from torch.utils import backend_registration
 from . import limits, relay
 from .device import Device
 
+pytest.register_assert_rewrite("tests.devices.scenarios")
+
 # cuBLAS reads this once, and deterministic=True needs it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 

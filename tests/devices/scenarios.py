@@ -105,7 +105,8 @@ def assert_close(found, expected, share):
     """The typical error is within that share of the expected values' spread."""
     found, expected = found.detach().cpu().double(), expected.detach().double()
     assert found.shape == expected.shape
-    assert float((found - expected).square().mean().sqrt() / expected.std()) <= share
+    error = float((found - expected).square().mean().sqrt() / expected.std())
+    assert error <= share
 
 
 def assert_same_decisions(found, expected, share):

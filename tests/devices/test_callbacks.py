@@ -1,12 +1,14 @@
 """Each callback finds on the device what it finds on the CPU, and leaves the device's random numbers alone."""
 
+import shutil
+
 import lightning as L
 import pytest
 import torch
 from torch import nn
 
 import lightning_extend as lx
-from tests import tiny
+from tests import offline_wandb, tiny
 
 from .scenarios import (
     assert_same_figures,
@@ -58,13 +60,14 @@ def on_own_module(device, name):
     train, val = loaders()
     if name == "Forgetting":
         val = {"old": loader(count=24, classes=3), "new": val}
-    first = trainer(device, callbacks=[ON_OWN_MODULE[name]()])
+    earlier = ON_OWN_MODULE[name]()
+    first = trainer(device, callbacks=[earlier])
     first.fit(TwoHeads(), train, val)
     first.save_checkpoint("first.ckpt")
 
     module, callback = TwoHeads(), ON_OWN_MODULE[name]()
     trainer(device, max_epochs=2, callbacks=[callback]).fit(module, train, val, ckpt_path="first.ckpt")
-    figures = callback.result.scalars()
+    figures = (callback.result or earlier.result).scalars()  # DepthProbe acts only in the first run.
     if name != "ICKRefit":
         trainer(device, callbacks=[callback]).validate(module, val, verbose=False)
     if name == "GraphFreeze":
@@ -120,3 +123,15 @@ def test_extra_passes_leave_the_devices_generator_alone(device):
 
     callbacks = [make() for name, make in ON_OWN_MODULE.items() if name != "Forgetting"]
     assert torch.equal(state_after(callbacks), state_after([]))
+
+
+def test_the_artifact_of_a_fit_on_the_device_opens_on_the_host(device):
+    pytest.importorskip("wandb")
+    module, logger = lx.AddClasses(base_of(), ["d"]), offline_wandb.logger()
+    trainer(device, logger=logger, callbacks=[lx.ExtensionArtifact(), lx.LogitDrift()]).fit(module, *loaders())
+    run = offline_wandb.read(logger)
+    (artifact,) = (artifact for artifact in run.artifacts if artifact["type"] == "model")
+    for name, path in artifact["files"].items():
+        shutil.copy(path, name)
+    assert torch.equal(tiny.run(lx.load(".", base_of()), unseen()), tiny.run(module, unseen()))
+    assert set(run.values("drift/max")) == {0}

@@ -1,5 +1,8 @@
 """The device behaves as the other tests assume. On a real one, this holds the simulation to the facts."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -41,3 +44,13 @@ def test_a_trainer_runs_the_base_there_in_its_precision(device):
     device.trainer().fit(lx.AddLayer(base, "4", force=True), tiny.loader(*tiny.blobs(32, 3)))
     dtype = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}[device.precision]
     assert (device.torch, dtype) in seen
+
+
+# What neither computes nor holds a tensor of the device: errors, a description of batches, and readers of files.
+WITHOUT_A_DEVICE = {"ExtendError", "LimitError", "OutputMovedError", "ModelIO", "data"}
+
+
+def test_every_public_name_has_a_scenario():
+    sources = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
+    names = {*lx.__all__, *(f"metrics.{name}" for name in lx.metrics.__all__)} - WITHOUT_A_DEVICE
+    assert sorted(name for name in names if not re.search(rf"\blx\.{name}\b", sources)) == []

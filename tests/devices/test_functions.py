@@ -94,7 +94,7 @@ def test_insert_layer_changes_no_output(device):
 
 
 def test_widen_adds_a_row(device):
-    wider = scores(lx.widen(there(device), 1, unseen()), moved(unseen(), device))
+    wider = scores(lx.widen(there(device), 1, moved(unseen(), device)), moved(unseen(), device))
     assert wider.shape == (40, 4)
     assert_close(wider[:, :3], scores(base_of(), unseen()), 1e-4)
 
@@ -132,7 +132,7 @@ def measure(device):
         figures["errors"] = lx.metrics.ErrorRate().to(device.torch)(new, labels)
         figures |= lx.metrics.Cannibalisation(3).to(device.torch)(new, labels, old)
         figures |= lx.metrics.LogitDrift(3).to(device.torch)(new, old)
-    return {name: float(value) for name, value in figures.items()}
+    return {name: float(torch.as_tensor(value).sum()) for name, value in figures.items()}
 
 
 def test_the_metrics_and_the_budget(device):

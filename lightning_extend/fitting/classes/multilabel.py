@@ -46,7 +46,7 @@ class MultilabelLearner(Learner):
     def study(self, batches: Iterator[Batch], sample: Sample, resumed: bool) -> None:
         patterns = [torch.empty(0, self.problem.num_new)]
         for batch in batches:
-            patterns.append(self._new_columns(batch, self.forward.frozen(batch).old).unique(dim=0).cpu())
+            patterns.append(self._new_columns(batch, self.forward.frozen(batch).old).cpu().unique(dim=0))
         self._check_labels_vary(torch.cat(patterns))
         if not self.state.fitted:
             start_scores(self.addition, offset=FIRST_LOGIT, scale=1.0)
