@@ -15,6 +15,7 @@ from ..activations.store import Store
 from ..batches import has_forward, tensors_in
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_rows, is_linear, resized
+from ..graph.noise import is_noise
 from ..graph.pooling import token_mask
 from ..graph.state import restoring
 from ..graph.taps import INPUT, first_tensor, tapped
@@ -133,7 +134,7 @@ class FinalLayers:
                 weight = self._layers[name].weight.detach()
                 weight += torch.randn(weight.shape, generator=generator).to(weight)
             after = route.read(self.example).scores
-        return before is not None and after is not None and not torch.equal(before, after)
+        return before is not None and after is not None and not is_noise(before, after, route.module)
 
     def _find_in_forward(self, step: Route, layer: str | None, refusal: _NoHead) -> None:
         cause = "does not take its scores from one call of a plain final layer, row for row"

@@ -190,9 +190,10 @@ def guard_of(route: Route, result: FreezeResult, batch: Any) -> Guard:
             taps.listen(route.network, inputs.map(Tensor.clone), listener)
         return seen
 
-    return Guard(
-        lambda: {name: x for name, x in named_tensors(route.network).items() if name in result.frozen}, outputs
-    )
+    def frozen() -> dict[str, Tensor]:
+        return {name: x for name, x in named_tensors(route.network).items() if name in result.frozen}
+
+    return Guard(route.network, frozen, outputs)
 
 
 def _running(name: str, ran: set[str]) -> str:

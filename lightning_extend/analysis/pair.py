@@ -11,6 +11,7 @@ from ..batches import ModelIO, has_forward, one_loader, peek, tensors_in
 from ..errors import ExtendError, listing
 from ..graph.classifier import class_axis
 from ..graph.modes import device_of, unwrapped
+from ..graph.noise import is_noise
 from ..graph.random_state import drawing_apart
 from ..logs import give_up
 from ..model.names import class_names_of
@@ -73,7 +74,7 @@ class Pair:
             give_up("comparing what the models' forward returns beside what their step computes", str(error))
             return []
         scores = self.route.read(batch).scores
-        is_the_scores = scores is not None and all(torch.equal(x, scores) for x in served.values())
+        is_the_scores = scores is not None and all(is_noise(scores, x, self.new) for x in served.values())
         return [] if is_the_scores else routes
 
     def reordered(self, reading: Reading, task: Task) -> Reading:

@@ -122,6 +122,11 @@ class Collector:
     def stop_listening(self) -> None:
         self._listening.close()
 
+    def forget_batches(self) -> None:
+        """A route holds the batch that it was traced on."""
+        self.stop_listening()
+        self._routes, self._runs, self._batch = {}, [], None
+
     def _can_listen(self, route: Route) -> bool:
         if route.entry.name != self._steps()[0]:
             return False

@@ -105,6 +105,12 @@ class ComparingMonitor(Monitor):
             if self._kept is not None:
                 self._kept.start(pl_module)
 
+    def leave_device(self) -> None:
+        super().leave_device()
+        if self._kept is not None:
+            with torch.inference_mode(False):
+                self._kept.leave_device()
+
     def state_dict(self) -> dict[str, Any]:
         # Both monitors give the same tensors, which torch.save writes once.
         return {"before": self.old_model.changed()} if isinstance(self.old_model, ModuleBeforeFit) else {}

@@ -12,9 +12,10 @@ from ..analysis.freeze import FreezeResult, dependencies, guard_of, plan_freeze,
 from ..analysis.route import Route
 from ..batches import ModelIO
 from ..errors import ExtendError, OutputMovedError, listing
+from ..graph.batch_norm import refuse_lossy_swaps
 from ..graph.guard import Guard, named_tensors
 from ..modules.base import ExtendModule
-from ..runtime.internals import callbacks_of, is_a, pruned_parameters
+from ..runtime.internals import callbacks_of, is_a, pruned_parameters, syncs_batch_norm
 from ..runtime.loaders import Pass
 from ..runtime.ranks import gather
 from ..runtime.settings import refuse_settings
@@ -84,6 +85,8 @@ class GraphFreeze(ResultCallback):
             plan = plan_freeze(self._route, self.protect, batches)
         self.result = gather(plan, trainer)[0]
         self._refuse_pruning(trainer, pl_module)
+        if syncs_batch_norm(trainer):  # The guard is set after the swap, and would not see it.
+            refuse_lossy_swaps(pl_module, set(map(pl_module.get_submodule, self.result.held)))
         self.result.apply(pl_module)
         self._batch = batches[0]
         self._unseen = {n: pl_module.get_parameter(n) for n in self.result.never_ran if n in self.result.trainable}

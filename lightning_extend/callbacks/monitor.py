@@ -46,6 +46,12 @@ class Monitor(ResultCallback):
     def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Once per run, when the module has its weights and its device."""
 
+    def leave_device(self) -> None:
+        """When a run has ended, well or not. Only the finding is kept."""
+        self._metrics = {}
+        if self._collector is not None:
+            self._collector.forget_batches()
+
     def gathered(self, trainer: Trainer) -> dict[Any, Any]:
         """The metrics summed over the ranks, of which some may have seen no batch."""
         merged: dict[Hashable, Metric] = {}
@@ -150,5 +156,8 @@ class Monitor(ResultCallback):
             self._finish(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._collector is not None:
-            self._collector.stop_listening()
+        self.leave_device()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.leave_device()
+        super().teardown(trainer, pl_module, stage)

@@ -26,8 +26,16 @@ class OldModel:
 
     def start(self, pl_module: LightningModule) -> None:
         """Once per run, when the module has its weights and its device."""
+        self._forget_readings()
+
+    def leave_device(self) -> None:
+        """When a run has ended, well or not. The callback outlives it, and must hold no memory of a GPU."""
+        self._forget_readings()
+
+    def _forget_readings(self) -> None:
         self._cache = BatchCache(self._work, Store(CACHE_GIB))
         self._packings: dict[Hashable, _Packing] = {}
+        self._asked: tuple[Route, Any] | None = None
 
     def end_round(self) -> None:
         self._cache.end_epoch()
@@ -43,6 +51,7 @@ class OldModel:
         return self._packings[_signature(route), len(kept)].reading(kept)
 
     def _work(self, key: Inputs) -> list[Tensor]:
+        assert self._asked is not None
         route, batch = self._asked
         reading = self._run(route, batch)
         packing = _Packing(reading)
@@ -65,6 +74,12 @@ class SeparateModel(OldModel):
         self._module = pl_module
         self._model: nn.Module | None = None
         self._routes: dict[Hashable, Route] = {}
+
+    def leave_device(self) -> None:
+        super().leave_device()
+        self._model, self._routes = None, {}
+        if self._reference is not None:
+            self._reference.cpu()
 
     def _run(self, route: Route, batch: Any) -> Reading:
         if self._model is None:
@@ -123,6 +138,11 @@ class ModuleBeforeFit(OldModel):
         with self._swapped_in():
             pl_module.trainer = trainer
             pl_module.to(device)
+
+    def leave_device(self) -> None:
+        super().leave_device()
+        with self._swapped_in():
+            self.module.cpu()
 
     def changed(self) -> dict[str, Tensor]:
         """The earlier values of the tensors that have changed since. A checkpoint holds the others already."""

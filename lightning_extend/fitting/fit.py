@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ExtendError
+from ..graph.batch_norm import keeping_batch_norms, refuse_lossy_swaps
 from ..graph.guard import Guard, named_tensors
 from ..graph.modes import evaluating
 from ..reporting.result import Result
 from ..runtime.fit_loop import has_ended
+from ..runtime.internals import syncs_batch_norm
 from ..runtime.loaders import precision
 from .data import TrainingData
 from .evaluation import Evaluation, MeanLosses
@@ -46,6 +48,9 @@ class Fit(ABC):
     def plan(self) -> None:
         """Decides which parameters learn, as DDP and the optimizer take them next."""
         self.undo.enter_context(self.data.reader.host_copies.watching(self.trainer))
+        if syncs_batch_norm(self.trainer):  # It reaches only what the module registers.
+            refuse_lossy_swaps(self.state.model, set(self.state.learned.modules()))
+            self.undo.enter_context(keeping_batch_norms(self.state.learned))
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
         """Takes what it needs of a checkpoint, whose weights are loaded next."""
@@ -60,7 +65,7 @@ class Fit(ABC):
         if self.takes_steps and self.checkpoint is None:
             self._refuse_used_trainer()
         with self.aside():
-            self._guard = Guard(self._frozen_tensors, self._guarded_outputs)
+            self._guard = Guard(self.state.model, self._frozen_tensors, self._guarded_outputs)
             self.check_guard()
             with self.data.blaming_limits():
                 self.meet_data()

@@ -13,7 +13,7 @@ from ..analysis.probe import ProbeResult
 from ..analysis.traffic import TrafficTaken
 from ..batches import Inputs
 from ..errors import ExtendError
-from ..graph.modes import private_copy
+from ..graph.modes import device_of, private_copy
 from ..model.addition import Addition
 from ..reporting.result import Result
 
@@ -76,6 +76,12 @@ class ModelState:
         """A state that shares no tensor with this one."""
         copies: Any = private_copy(nn.ModuleList([self.original, self.model, self.learned]))
         return replace(self, original=copies[0], model=copies[1], learned=copies[2])
+
+    def move_example(self) -> None:
+        """To the model's device."""
+        if self.example is not None:
+            with torch.inference_mode(False):
+                self.example = self.example.map(lambda x: x.to(device_of(self.model)))
 
     def fresh_example(self) -> Inputs:
         """A copy, as a base may edit its inputs."""

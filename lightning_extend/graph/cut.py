@@ -11,6 +11,8 @@ from ..logs import give_up
 from ..torch_internals import own_buffers, own_parameters
 from .copying import deep_copy
 from .modes import evaluating
+from .noise import repeatable_kernels
+from .recurrent import differentiable
 from .survey import Survey
 from .taps import INPUT, Taps, tapped
 
@@ -50,8 +52,9 @@ def run_above(
         output = (value, *[None] * (length - 1)) if length else value
         return lambda *args, **kwargs: output
 
-    # A tracer cannot be left by an exception, and drops the unused head by itself.
-    _, found = taps.record(model, inputs, [until], stop=not torch.compiler.is_compiling(), swap=stand_in)
+    with differentiable(model):
+        # A tracer cannot be left by an exception, and drops the unused head by itself.
+        _, found = taps.record(model, inputs, [until], stop=not torch.compiler.is_compiling(), swap=stand_in)
     return found[until]
 
 
@@ -61,7 +64,7 @@ def find_cut(survey: Survey, before: str, until: str) -> Cut:
     if not layers:
         return Cut(skipped={}, recorded=[])
     skipped = {name: survey.points[name].length for name in layers}
-    with evaluating(survey.model), tapped(survey.model, [*layers, until]) as taps:
+    with evaluating(survey.model), repeatable_kernels(), tapped(survey.model, [*layers, until]) as taps:
         trial = _Trial(survey, taps, skipped, until)
         # Most networks need only the last layer's output; some also the first's, such as its embeddings.
         last = layers[-1:]

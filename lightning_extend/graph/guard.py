@@ -1,13 +1,12 @@
-"""The check that protected tensors and outputs stay bit for bit the same."""
+"""The check that protected tensors stay bit for bit the same, and outputs as far as their kernels repeat."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from ..errors import OutputMovedError, listing
 from .digest import digest
-
-Named = Callable[[], Mapping[str, Tensor]]
+from .noise import Baseline, Named
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -19,17 +18,17 @@ class Guard:
 
     Args:
         tensors: Returns the protected parameters and buffers, by name.
-        outputs: Runs the model on one fixed input, at one precision, and returns the protected outputs by name.
+        outputs: Runs ``model`` on one fixed input, at the precision that holds now, and returns them by name.
     """
 
-    def __init__(self, tensors: Named, outputs: Named) -> None:
-        self.tensors, self.outputs = tensors, outputs
+    def __init__(self, model: nn.Module, tensors: Named, outputs: Named) -> None:
+        self.tensors = tensors
         self._tensors = _digests(tensors())
-        self._outputs = _digests(outputs())
+        self._outputs = Baseline(model, outputs)
 
     def check(self) -> None:
         # Outputs first, so that a buffer which the forward writes is seen and named.
-        outputs = _moved(self._outputs, self.outputs())
+        outputs = self._outputs.moved()
         tensors = _moved(self._tensors, self.tensors())
         if tensors:
             raise OutputMovedError(

@@ -34,6 +34,9 @@ def private_copy(model: nn.Module) -> nn.Module:
                 memo[id(value)] = value.detach().clone()
     with torch.inference_mode(False):
         clone = deep_copy(model, memo)
+        for module in clone.modules():
+            if isinstance(module, nn.RNNBase):  # Its copied weights lie apart, and cuDNN would join them in each call.
+                module.flatten_parameters()
     clone.zero_grad()
     return clone.eval()
 

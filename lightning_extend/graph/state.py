@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..torch_internals import is_compiled
+from .recurrent import DifferentiableForward
 from .snapshot import Snapshot
 
 
@@ -33,6 +34,8 @@ def uncompiled(model: nn.Module) -> AbstractContextManager[object]:
 
 def hold(module: nn.Module) -> None:
     """Keeps this module, though not its children, in eval mode whatever calls ``train``. Copies stay held."""
+    if isinstance(module, nn.RNNBase) and not isinstance(vars(module).get("train"), _Held):
+        vars(module)["forward"] = DifferentiableForward(module)
     vars(module)["train"] = _Held(module)
     module.training = False
 
@@ -40,6 +43,10 @@ def hold(module: nn.Module) -> None:
 def release(module: nn.Module) -> None:
     if isinstance(vars(module).get("train"), _Held):
         del vars(module)["train"]
+    if isinstance(vars(module).get("forward"), DifferentiableForward):
+        previous = vars(module).pop("forward").previous
+        if previous is not None:
+            vars(module)["forward"] = previous
 
 
 class _Held:

@@ -19,6 +19,8 @@ from ..errors import ExtendError, listing
 from ..torch_internals import own_children, tree_flatten, tree_unflatten
 from .copying import check_independent
 from .modes import device_of, evaluating, private_copy
+from .noise import Baseline
+from .recurrent import differentiable
 from .residual import Residual, Shape, plan_residual
 from .survey import CONTAINERS, Survey
 from .taps import INPUT, find_layer, layer_of, tapped
@@ -70,16 +72,16 @@ def insert(
     place = _place(survey, after, outputs)
     _, found = survey.read([place])
     value = found[place]
-    before = _outputs(model, inputs)
+    before = Baseline(model, lambda: _outputs(model, inputs))
     with torch.inference_mode(False):
         shape = plan_residual(survey, place, value, block)
         insertion = Insertion(place, _free_name(model, place), shape)
         attach(model, insertion, block).adapt(value)
-    now = _outputs(model, inputs)
-    moved = [key or "output" for key, x in before.items() if not torch.equal(x, now[key])]
+    moved = before.moved() or [key for key, x in before.values.items() if x.isnan().any()]
     if moved:
+        names = listing(key or "output" for key in moved)
         raise ExtendError(
-            f"A layer after {place!r} would change {listing(moved)}. Look for values that are not finite, or for "
+            f"A layer after {place!r} would change {names}. Look for values that are not finite, or for "
             f"randomness that eval mode leaves on; or choose another place, such as {_choices(survey, outputs)}."
         )
     return insertion
@@ -109,15 +111,19 @@ def places(survey: Survey, taps: Sequence[str], outputs: PickOutputs = all_outpu
         return probed(name, forward(*args, **kwargs))
 
     with tapped(survey.model, taps) as installed:
-        found = reached(
-            lambda inputs: outputs(installed.listen(survey.model, inputs, listener)), survey.inputs, [*probes.values()]
-        )
+
+        def run(inputs: Inputs) -> Sequence[Tensor]:
+            return outputs(installed.listen(survey.model, inputs, listener))
+
+        found = reached(survey.model, run, survey.inputs, [*probes.values()])
     return [tap for tap, used in zip(taps, found, strict=True) if used]
 
 
-def reached(run: Callable[[Inputs], Sequence[Tensor]], inputs: Inputs, leaves: Sequence[Tensor]) -> list[bool]:
-    """For each leaf, whether a gradient flows to it from what ``run`` returns."""
-    with torch.inference_mode(False), torch.enable_grad():
+def reached(
+    model: nn.Module, run: Callable[[Inputs], Sequence[Tensor]], inputs: Inputs, leaves: Sequence[Tensor]
+) -> list[bool]:
+    """For each leaf, whether a gradient flows to it from what ``run``, a pass of ``model``, returns."""
+    with torch.inference_mode(False), torch.enable_grad(), differentiable(model):
         totals = [x.sum() for x in run(inputs.map(Tensor.clone)) if x.requires_grad]
         if not totals or not leaves:
             return [False] * len(leaves)

@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from ..batches import Inputs, tensors_in
 from ..errors import ExtendError
 from ..graph.modes import device_of, evaluating
+from ..graph.noise import repeatable_kernels
 from ..graph.random_state import RandomState
 from ..graph.state import restoring, uncompiled
 from ..graph.taps import tapped
@@ -261,6 +262,7 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
         for kind in {"cpu", device.type}:
             stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(uncompiled(model))
+        stack.enter_context(repeatable_kernels())
         yield
 
 

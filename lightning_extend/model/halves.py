@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..batches import Inputs
 from ..graph.classifier import class_axis, resized
+from ..graph.recurrent import differentiable
 from ..graph.taps import INPUT
 from .addition import Prepared
 from .extended import ExtendedModel
@@ -99,7 +100,8 @@ class Halves:
         ``scored`` is False for a base in whose output there are no scores.
         """
         if self.base_trains:
-            earlier, found = self.model.run_earlier(inputs, self.addition.classifier_taps)
+            with differentiable(self.model.base):
+                earlier, found = self.model.run_earlier(inputs, self.addition.classifier_taps)
             classifier_input = self.addition.classifier_input(found, inputs.mask) if self.is_contained else None
             old = self.model.io.get_scores(earlier) if scored else None
             return Prepared(self.addition.features(found, inputs.mask), classifier_input), old

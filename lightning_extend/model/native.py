@@ -10,7 +10,8 @@ from ..batches import Inputs, ModelIO, bind
 from ..errors import ExtendError, listing
 from ..extensions.head import Head
 from ..graph.classifier import Classifier, class_axis, find_classifier, is_linear
-from ..graph.modes import evaluating, private_copy
+from ..graph.modes import device_of, evaluating, private_copy
+from ..graph.noise import repeatable_kernels
 from ..graph.survey import Survey
 from ..graph.taps import INPUT
 from .addition import Addition
@@ -41,7 +42,8 @@ def widen(model: nn.Module, n: int, example: Any = None, io: ModelIO | None = No
         raise ExtendError("This model has additions. Widen its export(native=True), or use AddClasses.")
     wide, io = private_copy(model), io or ModelIO()
     if example is not None:
-        name = find_classifier(Survey(wide, bind(wide, example)), io).name
+        inputs = bind(wide, example).map(lambda x: x.to(device_of(wide)))
+        name = find_classifier(Survey(wide, inputs), io).name
     else:
         layers: dict[str, Any] = dict(wide.named_modules())
         widths = {
@@ -118,7 +120,7 @@ def merge_rounding(model: ExtendedModel, merged: nn.Module, inputs: Inputs | Non
     """
     assert model.classifier is not None
     name, old = model.classifier.name, model.classifier.classes
-    with evaluating(model):
+    with evaluating(model), repeatable_kernels():
         if inputs is not None:
             before, after = (model.io.get_scores(inputs.map(torch.clone).run(each)) for each in (model, merged))
         else:

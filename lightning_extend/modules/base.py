@@ -171,6 +171,7 @@ class ExtendModule(LightningModule, ConversionHook):
     def after_conversion(self) -> None:
         for model in self._models():
             follow_device(model)
+        self.state.move_example()
 
     def _models(self) -> list[nn.Module]:
         return [self.original, self.model] if self.state.built else [self.original]
@@ -355,6 +356,8 @@ class ExtendModule(LightningModule, ConversionHook):
         self._fit_has_ended, self._evaluation = False, None
         if fit is not None:
             fit.close()
+            if fit.state is not self._state:  # The Trainer's optimizers still hold it, and Lightning will not move it.
+                fit.state.learned.cpu()
             self.training = False
             self._register_learned()
 

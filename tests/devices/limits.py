@@ -5,6 +5,7 @@ from torch import Tensor
 
 NAME = "sim"
 like_mps = False
+MUST_REPEAT = 2  # The deterministic mode in which torch raises, and does not only warn.
 
 COPIES = {"copy_", "_foreach_copy_"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put"}
@@ -42,7 +43,7 @@ def check_call(name, arguments):
         _check_one_device(name, arguments)
     if like_mps:
         _check_mps(name, arguments)
-    elif torch.are_deterministic_algorithms_enabled() and not _is_deterministic(name, arguments):
+    elif torch.get_deterministic_debug_mode() == MUST_REPEAT and not _is_deterministic(name, arguments):
         raise RuntimeError(f"{name} does not have a deterministic implementation on CUDA.")
 
 

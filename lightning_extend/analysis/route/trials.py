@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...batches import Inputs, ModelIO, has_forward
 from ...errors import ExtendError
+from ...graph.noise import is_noise
 from .entries import Forward, Step, aside
 from .sources import Match, NoWholeScores, by_example, part_given, same_values
 from .trace import Trace
@@ -36,7 +37,9 @@ def served_by_forward(module: nn.Module, trace: Trace, io: ModelIO, matches: lis
     outputs = list(served.first.outputs.values())
 
     def is_returned(scores: Tensor | None) -> bool:
-        return scores is not None and any(part_given(scores, output, False) == "all" for output in outputs)
+        if scores is None:
+            return False
+        return any(part_given(scores, x, False) == "all" or is_noise(scores, x, module) for x in outputs)
 
     return [match for match in running if is_returned(match.scores)]
 

@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...analysis.growth import Contest, Growth, Score, Step
-from ...errors import ExtendError, listing
+from ...errors import ExtendError
 from ...graph.modes import evaluating
 from ...graph.surgery import reached
-from ...graph.taps import layer_of
 from ...reporting.result import Result
-from ...runtime.internals import syncs_batch_norm
 from ...runtime.loaders import val_loaders
-from ...torch_internals import BatchNorm
 from .. import optimizers
 from ..data import Batch, TrainingData
 from ..fit import Fit
@@ -47,12 +44,11 @@ class LayerFit(Fit):
                 "AddLayer keeps the new layer only if it beats the previous network on held-out data. "
                 "Give fit a validation loader, or set force=True to keep it unchecked."
             )
-        self._check_batch_norm()
         self.undo.callback(restore_flags, state.model, state.original)
         state.model.requires_grad_(False)
         weights = [p.requires_grad_() for p in state.learned.parameters() if p.is_floating_point()]
         with evaluating(state.model):
-            used = reached(lambda x: [goal.io.get_scores(x.run(state.model))], self._first.inputs, weights)
+            used = reached(state.model, lambda x: [goal.io.get_scores(x.run(state.model))], self._first.inputs, weights)
         # Weights that the scores do not depend on stay out too, as DDP would wait for their gradients.
         for weight, trains in zip(weights, used, strict=True):
             weight.requires_grad_(trains)
@@ -62,17 +58,6 @@ class LayerFit(Fit):
     @cached_property
     def _first(self) -> Batch:
         return self.data.first_of(shuffle=True)
-
-    def _check_batch_norm(self) -> None:
-        if self.goal.trainable != "all" or not syncs_batch_norm(self.trainer):
-            return
-        norms = {name for name, layer in self.state.model.named_modules() if isinstance(layer, BatchNorm)}
-        hosts = {layer_of(insertion.place) for insertion in self.state.insertions} & norms
-        if hosts:
-            raise ExtendError(
-                f"sync_batchnorm replaces {listing(sorted(hosts))}, and the new layer would go with it. "
-                "Insert after the next layer, or leave sync_batchnorm off."
-            )
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
         super().resume(checkpoint)

@@ -10,6 +10,7 @@ from ...batches import Inputs
 from ...errors import ExtendError
 from ...graph.cut import Cut, find_cut, run_above
 from ...graph.modes import evaluating
+from ...graph.recurrent import differentiable
 from ...graph.survey import Survey
 from ...graph.taps import INPUT, first_tensor, tapped
 from ...model.distillation import distillation
@@ -86,7 +87,7 @@ class LayerForward:
             recorded = {name: frozen[name] for name in self.cut["recorded"]}
             with tapped(self.grown, [*self.cut["skipped"], ""]) as taps:
                 return run_above(taps, self.grown, inputs, self.cut, recorded, ""), {}
-        with tapped(self.grown, self.links.taps) as taps:
+        with differentiable(self.grown), tapped(self.grown, self.links.taps) as taps:
             output, found = taps.record(self.grown, inputs, self.links.taps)
         return self.io.get_scores(output), found
 
