@@ -13,7 +13,7 @@ from .device import CPU
 
 CLOSE = 0.002  # The simulated device has the CPU's kernels.
 ROUNDED = 0.1  # A real device sums in another order, and convolves in TF32.
-ROUGH = 0.3  # Autocast keeps as few as eight bits, and dropout draws from another generator.
+ROUGH = 0.3  # Autocast keeps as few as eight bits.
 
 
 def trainer(device, **options):
@@ -30,8 +30,13 @@ def _trained(family, classes):
         return tiny.trained(make(classes), *data(36, classes), steps=25)
 
 
-def base_of(family="mlp", classes=3):
-    return copy.deepcopy(_trained(family, classes))
+def base_of(family="mlp", classes=3, dropout=0.0):
+    """Dropout is off unless asked for, because another device draws other masks."""
+    base = copy.deepcopy(_trained(family, classes))
+    for layer in base.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = dropout
+    return base
 
 
 def examples(family="mlp", count=48, classes=4, seed=0):
@@ -95,8 +100,8 @@ def both(scenario, device, *arguments):
     return scenario(device, *arguments), expected
 
 
-def tolerance(device, dropout=False):
-    if dropout or device.autocasts:
+def tolerance(device):
+    if device.autocasts:
         return ROUGH
     return ROUNDED if device.is_real else CLOSE
 
@@ -114,6 +119,11 @@ def assert_same_decisions(found, expected, share):
     assert_close(found, expected, share)
     changed = found.argmax(1).cpu() != expected.argmax(1)
     assert float(changed.float().mean()) <= share / 2
+
+
+def assert_same_classes(found, expected, share):
+    """Where classes are separable, rounding can sway the choice of the penalty, and so the size of sure logits."""
+    assert_same_decisions(found.softmax(1), expected.softmax(1), share)
 
 
 def assert_same_figures(found, expected, share):

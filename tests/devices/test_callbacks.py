@@ -1,6 +1,7 @@
 """Each callback finds on the device what it finds on the CPU, and leaves the device's random numbers alone."""
 
 import shutil
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -24,13 +25,12 @@ from .scenarios import (
 
 
 class TwoHeads(L.LightningModule):
-    """A user's own module. It has no dropout, so it trains alike on every device."""
+    """A user's own module."""
 
     def __init__(self):
         super().__init__()
-        base = base_of()
-        self.body = nn.Sequential(*(layer for layer in base[:-1] if not isinstance(layer, nn.Dropout))).train()
-        self.old_head, self.new_head = base[-1].train(), nn.Linear(16, 4)
+        base = base_of().train()
+        self.body, self.old_head, self.new_head = base[:-1], base[-1], nn.Linear(16, 4)
 
     def forward(self, x):
         hidden = self.body(x)
@@ -86,8 +86,7 @@ def on_add_classes(device):
     watching = [lx.Cannibalisation(), lx.LogitDrift(), lx.ICKRefit(), lx.LayerConvergence(), lx.DepthProbe()]
     module = lx.AddClasses(base_of(), ["d"], solver="gradient")
     trainer(device, max_epochs=2, callbacks=[*watching, lx.Report("report.html")]).fit(module, *loaders())
-    with open("report.html", encoding="utf-8") as page:
-        assert watching[0].result.title in page.read()
+    assert watching[0].result.title in Path("report.html").read_text(encoding="utf-8")
     assert watching[1].result.scalars()["drift/max"] == 0
     return {name: value for callback in watching for name, value in callback.result.scalars().items()}
 

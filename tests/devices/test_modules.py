@@ -9,8 +9,10 @@ import lightning_extend as lx
 from tests import tiny
 
 from .scenarios import (
+    ROUNDED,
     assert_close,
     assert_old_scores_kept,
+    assert_same_classes,
     assert_same_decisions,
     base_of,
     both,
@@ -26,7 +28,7 @@ from .scenarios import (
 )
 
 TRAFFIC = tiny.blobs(40, 3, seed=3)[0]
-STEPS = {"solver": "gradient", "lr": 0.1}
+STEPS = {"solver": "gradient", "lr": 0.3}
 ADD_CLASSES = {
     "solved": ("mlp", {}),
     "cnn": ("cnn", {}),
@@ -37,7 +39,7 @@ ADD_CLASSES = {
     "traffic by steps": ("mlp", STEPS | {"old_traffic": TRAFFIC}),
     "classifier": ("mlp", {"trainable": "classifier"}),
     "classifier by steps": ("mlp", STEPS | {"trainable": "classifier"}),
-    "all": ("mlp", {"trainable": "all", "distill": 1.0, "lr": 0.02}),
+    "all": ("mlp", {"trainable": "all", "distill": 1.0, "lr": 0.05}),
     "Prototypes": ("mlp", {"extension": lx.Prototypes()}),
     "LoRA": ("bert", {"extension": lx.LoRA()}),
     "Adapter": ("vit", {"extension": lx.Adapter()}),
@@ -61,7 +63,8 @@ def add_classes(device, case):
 def test_add_classes(device, case):
     found, expected = both(add_classes, device, case)
     assert 3 in expected.argmax(1)
-    assert_same_decisions(found, expected, tolerance(device, dropout=case == "all"))
+    # The CPU runs images in another memory format, which rounds otherwise.
+    assert_same_classes(found, expected, max(tolerance(device), ROUNDED if case == "cnn" else 0))
 
 
 class Gated(lx.Extension):
@@ -135,7 +138,7 @@ def add_layer(device, case):
 
 @pytest.mark.parametrize("case", ADD_LAYER)
 def test_add_layer(device, case):
-    assert_same_decisions(*both(add_layer, device, case), tolerance(device, dropout=case == "links"))
+    assert_same_decisions(*both(add_layer, device, case), tolerance(device))
 
 
 def grow(device, base_is_there):
@@ -174,7 +177,7 @@ def multilabel(device, solver):
 @pytest.mark.parametrize("solver", ["auto", "gradient"])
 @pytest.mark.parametrize("scenario", [dense, multilabel])
 def test_other_kinds_of_class(device, scenario, solver):
-    assert_same_decisions(*both(scenario, device, solver), tolerance(device))
+    assert_same_classes(*both(scenario, device, solver), tolerance(device))
 
 
 def second_addition(device):
@@ -257,7 +260,7 @@ WORKFLOWS += [classes_averaged, layer_averaged, tested_and_predicted]
 
 @pytest.mark.parametrize("scenario", WORKFLOWS)
 def test_workflow(device, scenario):
-    assert_same_decisions(*both(scenario, device), tolerance(device))
+    assert_same_classes(*both(scenario, device), tolerance(device))
 
 
 RESUMED = {
@@ -270,7 +273,7 @@ RESUMED = {
 
 @pytest.mark.parametrize("case", RESUMED)
 def test_a_resumed_run_repeats_the_unbroken_one(device, case):
-    unbroken, resumed = (lx.AddClasses(base_of(), ["d"], **RESUMED[case]) for _ in range(2))
+    unbroken, resumed = (lx.AddClasses(base_of(dropout=0.2), ["d"], **RESUMED[case]) for _ in range(2))
     saver = callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1)
     trainer(device, max_epochs=2, enable_checkpointing=True, callbacks=[saver]).fit(unbroken, loader())
     torch.manual_seed(1)
