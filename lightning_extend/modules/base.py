@@ -23,6 +23,7 @@ from ..fitting.evaluation import Evaluation
 from ..fitting.fit import Fit
 from ..fitting.goal import Goal
 from ..fitting.state import ModelState
+from ..graph.guard import named_tensors
 from ..graph.modes import follow_device, unwrapped
 from ..model import storage
 from ..model.behaviour import check_behaviour
@@ -76,6 +77,9 @@ class ExtendModule(LightningModule, ConversionHook):
         self._evaluation: Evaluation | None = None
         self.learned = state.learned
         self.eval()
+        devices = {tensor.device for tensor in named_tensors(state.original).values()}
+        if len(devices) == 1:  # This moves nothing, but Lightning's ``device`` would otherwise say that it is the CPU.
+            self.to(devices.pop())
 
     # What a subclass supplies.
 

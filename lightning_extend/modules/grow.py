@@ -60,6 +60,7 @@ def grow(
         raise ExtendError("grow needs a validation loader, to stop each step's training.")
     val, shares = _held_out(train, val, development, steps)
 
+    module.cpu()  # As after any fit. Each step moves a copy of its own to the Trainer's device.
     insertions: list[Insertion] = []
     logged = 0
     network, record = module.original, Growth([], "development", not module.goal.task.decides)

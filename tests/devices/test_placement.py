@@ -45,6 +45,7 @@ def test_modules_take_a_base_and_examples_from_anywhere(device, places, base):
         (lx.AddLayer(base, "4", x, block=nn.Linear(16, 16).to(there), force=True), OLD),
     ]
     for module, rows in modules:
+        assert module.device == here
         drift = lx.LogitDrift(reference=copy.deepcopy(base).to(there))
         (device.trainer if there == device.torch else tiny.trainer)(callbacks=[drift]).fit(module, rows, rows)
         assert devices_of(drift.reference) == {there}
@@ -116,6 +117,13 @@ RUNS = {
     "layer": lambda base: (lx.AddLayer(base, "4"), [lx.LayerConvergence(), lx.DepthProbe()], OLD),
     "own": lambda base: (Validated(base[:-1], None, nn.Linear(16, 4)), [lx.GraphFreeze("trunk"), lx.LogitDrift()], ALL),
 }
+
+
+def test_growth_leaves_nothing_on_the_device(device, base, young_objects_only):
+    before = held_on(device)
+    recipe = lx.AddLayer(copy.deepcopy(base).to(device.torch), "4", force=True)
+    module = lx.grow(recipe, OLD, tiny.loader(*tiny.blobs(32, 3)), steps=1, trainer=device.trainer)
+    assert held_on(device) == before and module.device.type == "cpu"
 
 
 def fail(trainer, *args):

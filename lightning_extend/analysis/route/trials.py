@@ -37,11 +37,13 @@ def served_by_forward(module: nn.Module, trace: Trace, io: ModelIO, matches: lis
     outputs = list(served.first.outputs.values())
 
     def is_returned(scores: Tensor | None) -> bool:
-        if scores is None:
-            return False
-        return any(part_given(scores, x, False) == "all" or is_noise(scores, x, module) for x in outputs)
+        return scores is not None and any(part_given(scores, output, False) == "all" for output in outputs)
 
-    return [match for match in running if is_returned(match.scores)]
+    def is_returned_with_noise(scores: Tensor | None) -> bool:
+        return scores is not None and any(is_noise(scores, output, module) for output in outputs)
+
+    returned = [match for match in running if is_returned(match.scores)]
+    return returned or [match for match in running if is_returned_with_noise(match.scores)]
 
 
 def forward_gives(
