@@ -1,14 +1,18 @@
 import multiprocessing
+import functools
 import os
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg"}
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 from tests import tiny
 
 torch.set_num_threads(1)
+# Each Trainer would search every installed package for callbacks, which takes as long as a tiny fit.
+registry.entry_points = functools.cache(registry.entry_points)
 if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(["lightning.pytorch"])  # Otherwise each loader worker imports it anew.
 

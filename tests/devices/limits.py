@@ -54,9 +54,10 @@ def _check_one_device(name, arguments):
     for parameter, value in arguments.items():
         if name in INDEXING and parameter == "indices":
             continue
-        must_be_there = parameter == "self" and (name in INDEXING or name.endswith("_"))
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, Tensor) and not on_device(item) and (item.ndim or must_be_there):
+        for item in value if type(value) in (list, tuple) else [value]:
+            if not isinstance(item, Tensor) or not item.is_cpu:
+                continue
+            if item.ndim or (parameter == "self" and (name in INDEXING or name.endswith("_"))):
                 raise RuntimeError(f"{name} expected all tensors on the same device, but `{parameter}` is on the CPU.")
 
 

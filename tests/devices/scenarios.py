@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch import nn
 
 import lightning_extend as lx
 from tests import tiny
@@ -19,22 +20,39 @@ ROUGH = 0.3  # Autocast keeps as few as eight bits.
 def trainer(device, **options):
     """Of CUDA's precisions, the full one runs under ``deterministic=True``, which refuses some operators."""
     deterministic = device.name.endswith("cuda") and not device.autocasts
-    return device.trainer(**{"deterministic": deterministic, "num_sanity_val_steps": 0} | options)
+    made = device.trainer(**{"deterministic": deterministic, "num_sanity_val_steps": 0} | options)
+    if device.precision == "16-mixed":
+        # The default scale overflows at first, and these runs have no steps to spare.
+        made.precision_plugin.scaler = torch.amp.GradScaler(device.torch.type, init_scale=128)
+    return made
+
+
+def _shallow(family, classes):
+    """Each operator is slow on the simulated device, so the models lose the blocks that only repeat others."""
+    model = tiny.FAMILIES[family][0](classes)
+    if family == "cnn":
+        model.layer1, model.layer2, model.layer4 = nn.Identity(), nn.Identity(), nn.Identity()
+        model.conv1, model.bn1 = nn.Conv2d(3, 8, 3, stride=2, padding=1), nn.BatchNorm2d(8)
+    if family == "vit":
+        del model.blocks[2]
+    if family == "bert":
+        del model.bert.encoder.layer[2]
+        model.config.num_hidden_layers = 2
+    return model
 
 
 @functools.cache
 def _trained(family, classes):
-    make, data = tiny.FAMILIES[family]
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        return tiny.trained(make(classes), *data(36, classes), steps=25)
+        return tiny.trained(_shallow(family, classes), *examples(family, 36, classes), steps=25)
 
 
 def base_of(family="mlp", classes=3, dropout=0.0):
     """Dropout is off unless asked for, because another device draws other masks."""
     base = copy.deepcopy(_trained(family, classes))
     for layer in base.modules():
-        if isinstance(layer, torch.nn.Dropout):
+        if isinstance(layer, nn.Dropout):
             layer.p = dropout
     return base
 

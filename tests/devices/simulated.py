@@ -3,7 +3,6 @@
 Each operator runs its CPU kernel on the same memory, once ``limits.py`` has had the chance to refuse the call.
 """
 
-import contextlib
 import functools
 
 import torch
@@ -17,6 +16,7 @@ from . import limits
 from .limits import NAME, on_device
 
 aten = torch.ops.aten
+HOST = torch.device("cpu")
 HOST_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 GENERATOR = torch.Generator()
 
@@ -48,7 +48,7 @@ class DeviceModule(backend_registration._DummyBackendModule):
         GENERATOR.set_state(state)
 
     def manual_seed(self, seed):
-        GENERATOR.manual_seed(seed)
+        GENERATOR.manual_seed(seed ^ 0x5EED)  # No real device draws the same numbers as the host.
 
     manual_seed_all = manual_seed
 
@@ -78,7 +78,7 @@ def trainer_options(precision):
 def as_host(tensor):
     """A CPU tensor on the same memory."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage().host, *layout)
+    return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(tensor.untyped_storage().host, *layout)
 
 
 def as_device(tensor):
@@ -95,18 +95,31 @@ def _point_at(tensor, host):
     return aten.set_.source_Storage_storage_offset.redispatch(HOST_KERNELS, tensor, storage, *layout)
 
 
-def _map(function, value):
-    if isinstance(value, list) or type(value) is tuple:
-        return type(value)([_map(function, item) for item in value])
-    return function(value)
+def _lowered(value, given):
+    """An argument as the CPU's kernel takes it."""
+    if isinstance(value, Tensor):
+        host = value.detach() if value.is_cpu else as_host(value)
+        given[id(host)] = host, value
+        return host
+    if type(value) in (list, tuple):
+        return [_lowered(item, given) for item in value]
+    return HOST if type(value) is torch.device else value
 
 
-@contextlib.contextmanager
-def _drawing_from_the_device():
+def _lifted(value, given):
+    """A result as the device's kernel gives it."""
+    if isinstance(value, Tensor):
+        return given[id(value)][1] if id(value) in given else as_device(value)
+    if type(value) in (list, tuple):
+        return type(value)([_lifted(item, given) for item in value])
+    return value
+
+
+def _with_own_generator(operator, args, kwargs):
     of_host = torch.get_rng_state()
     torch.set_rng_state(GENERATOR.get_state())
     try:
-        yield
+        return operator(*args, **kwargs)
     finally:
         GENERATOR.set_state(torch.get_rng_state())
         torch.set_rng_state(of_host)
@@ -119,42 +132,34 @@ class Kernel:
         self.operator = operator
         self.name = operator.overloadpacket.__name__
         self.parameters = [parameter.name for parameter in operator._schema.arguments]
-        self.takes_tensor = [str(parameter.type) == "Tensor" for parameter in operator._schema.arguments]
-        self.writes = operator._schema.is_mutable
+        self.tensor_positions = [
+            position
+            for position, parameter in enumerate(operator._schema.arguments)
+            if str(parameter.type) == "Tensor" and not parameter.kwarg_only
+        ]
+        self.may_resize = operator._schema.is_mutable and self.name != "copy_"
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
 
     def __call__(self, *args, **kwargs):
-        limits.check_call(self.name, dict(zip(self.parameters, args, strict=False)) | kwargs)
+        with torch._C.DisableTorchFunction():  # The caller's modes have seen this call already.
+            return self._run(args, kwargs)
+
+    def _run(self, args, kwargs):
+        limits.check_call(self.name, dict(zip(self.parameters, args, strict=False), **kwargs))
         given = {}  # From the id of each tensor that the CPU's kernel gets, to that tensor and the caller's own.
+        args = _lowered(args, given)
+        kwargs = {key: _lowered(value, given) for key, value in kwargs.items()}
 
-        def lower(value):
-            if isinstance(value, torch.device):
-                return torch.device("cpu")
-            if not isinstance(value, Tensor):
-                return value
-            host = as_host(value) if on_device(value) else value
-            given[id(host)] = host, value
-            return host
+        # The 2 of `x * 2` arrives as a number where the schema has a tensor, so it needs another overload.
+        has_number = any(not isinstance(args[position], Tensor) for position in self.tensor_positions)
+        operator = self.operator.overloadpacket if has_number else self.operator
+        result = _with_own_generator(operator, args, kwargs) if self.is_random else operator(*args, **kwargs)
 
-        def lift(value):
-            if not isinstance(value, Tensor):
-                return value
-            return given[id(value)][1] if id(value) in given else as_device(value)
-
-        result = self._on_host(_map(lower, args), {key: _map(lower, value) for key, value in kwargs.items()})
-        if self.writes:
+        if self.may_resize:
             for host, own in given.values():
                 if (own.shape, own.stride(), own.data_ptr()) != (host.shape, host.stride(), host.data_ptr()):
-                    _point_at(own, host)  # The kernel has resized it.
-        return _map(lift, result)
-
-    def _on_host(self, args, kwargs):
-        operator = self.operator
-        # The 2 of `x * 2` arrives as a number where the schema has a tensor, so it needs another overload.
-        if any(wanted and isinstance(arg, int | float) for arg, wanted in zip(args, self.takes_tensor, strict=False)):
-            operator = operator.overloadpacket
-        with torch.no_grad(), _drawing_from_the_device() if self.is_random else contextlib.nullcontext():
-            return operator(*args, **kwargs)
+                    _point_at(own, host)
+        return _lifted(result, given)
 
 
 def _operator(name):
@@ -179,12 +184,14 @@ def _register_kernels():
 
 def _autocast(operator, fixed_dtype, *args, **kwargs):
     def cast(value):
+        if isinstance(value, list):
+            return [cast(item) for item in value]
         if on_device(value) and value.is_floating_point() and value.dtype != torch.float64:
             return value.to(fixed_dtype or torch.get_autocast_dtype(NAME))
         return value
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
-        return operator(*_map(cast, args), **{key: _map(cast, value) for key, value in kwargs.items()})
+        return operator(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})
 
 
 def _register_autocast():
