@@ -1,5 +1,7 @@
 """Each module and extension learns on the device what it learns on the CPU, and keeps the old outputs."""
 
+import functools
+
 import pytest
 import torch
 from lightning.pytorch import callbacks
@@ -306,3 +308,19 @@ def test_targets_that_need_float64(device, solver):
             timestamps(device, solver)
     else:
         assert_close(*both(timestamps, device, solver), tolerance(device))
+
+
+BUILT = {
+    "AddClasses": lambda: lx.AddClasses(base_of(), ["d"], extension=lx.Adapter()),
+    "AddOutput": lambda: lx.AddOutput(base_of(), extension=Gated()),
+    "AddLayer": lambda: lx.AddLayer(base_of("mlp", 4), "4", force=True),
+}
+
+
+@pytest.mark.parametrize("name", BUILT)
+def test_new_weights_draw_nothing_from_the_devices_generator(device, name):
+    state = functools.partial(torch.get_device_module(device.torch).get_rng_state, device.torch)
+    before = state()
+    trainer(device, limit_train_batches=1).fit(BUILT[name](), loader())
+    tiny.run(BUILT[name]().to(device.torch), moved(unseen(), device))
+    assert torch.equal(state(), before)
