@@ -5,6 +5,7 @@ Its backward pass needs what only a forward pass in train mode keeps. Without dr
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class DifferentiableForward:
         self.previous = vars(layer).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.previous if self.previous is not None else type(self.layer).forward.__get__(self.layer)
+        forward = self.previous if self.previous is not None else partial(type(self.layer).forward, self.layer)
         if not any(x.requires_grad for x in tensors_in((args, kwargs)).values()):
             return forward(*args, **kwargs)
         with differentiable(self.layer):

@@ -187,5 +187,7 @@ def test_gradients_pass_a_recurrent_layer_that_graph_freeze_holds(device, cudnn,
     assert not torch.equal(module.before.weight, untouched.before.weight)
     assert torch.equal(tiny.run(module, x)["old"], tiny.run(untouched, x)["old"])
     torch.testing.assert_close(module(x)["new"], tiny.run(module, x)["new"], rtol=1e-2, atol=1e-3)
+    if kind is nn.LSTM:
+        torch.compile(module.trunk, backend="eager")(x.clone().requires_grad_()).sum().backward()
     freeze.result.release(module)
     assert "forward" not in vars(module.trunk.rnn)
