@@ -48,6 +48,11 @@ def as_step_gets(batch: Any, module: LightningModule, loader_index: int = 0) -> 
 
 def edits_batches(module: LightningModule, *more: str) -> bool:
     """Whether a hook of the user's may change a batch on or after its way to the device."""
-    owners = (module, datamodule_of(module.trainer))
+    owners = [owner for owner in (module, datamodule_of(module.trainer)) if owner is not None]
     hooks = ["transfer_batch_to_device", "on_after_batch_transfer", *more]
-    return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
+    return any(is_overridden(hook, owner, _default_hooks(owner)) for hook in hooks for owner in owners)
+
+
+def _default_hooks(owner: object) -> type:
+    """Found by name, because ``lightning`` and ``pytorch_lightning`` each have a class of their own."""
+    return next(kind for kind in reversed(type(owner).__mro__) if kind.__name__ == "DataHooks")

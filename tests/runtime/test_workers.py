@@ -7,6 +7,7 @@ import threading
 import lightning as L
 import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
@@ -93,7 +94,17 @@ def test_a_fit_starts_each_loaders_workers_once_more_than_lightning(base, kind, 
     assert trainer.callbacks == given
 
 
-def test_callbacks_share_the_workers_of_their_loader():
+class OfTheOtherPackage(pytorch_lightning.LightningModule):
+    forward, training_step, validation_step = Plain.forward, Plain.training_step, Plain.validation_step
+    configure_optimizers = Plain.configure_optimizers
+
+    def __init__(self):
+        super().__init__()
+        self.net = tiny.mlp(4)
+
+
+@pytest.mark.parametrize(("package", "kind"), [(L, Plain), (pytorch_lightning, OfTheOtherPackage)])
+def test_callbacks_share_the_workers_of_their_loader(package, kind):
     held_out = blobs("held out")
     callbacks = [
         lx.Forgetting(loader={"old": held_out, "new": held_out}),
@@ -101,7 +112,8 @@ def test_callbacks_share_the_workers_of_their_loader():
         lx.LayerConvergence(loader=held_out),
     ]
     data = tiny.loader(*tiny.blobs(64, 4))
-    tiny.trainer(max_epochs=EPOCHS, callbacks=callbacks).fit(Plain(), data, data)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    package.Trainer(max_epochs=EPOCHS, accelerator="cpu", callbacks=callbacks, **quiet).fit(kind(), data, data)
     assert starts(held_out) == 1
     assert not alive(held_out)
 
