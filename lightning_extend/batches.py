@@ -49,13 +49,20 @@ class Inputs(NamedTuple):
         return self.rows([0, min(1, self.size - 1)])
 
     @property
+    def leaves(self) -> list[Any]:
+        given = [*self.args, *self.kwargs.values()]
+        # A step asks several times, and on a GPU it takes as long as its Python does.
+        is_flat = all(isinstance(value, Tensor) for value in given)
+        return given if is_flat else tree_leaves(given)
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
     @property
     def others(self) -> list[Any]:
         """The arguments that are no tensors."""
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if not isinstance(leaf, Tensor)]
+        return [leaf for leaf in self.leaves if not isinstance(leaf, Tensor)]
 
     @property
     def size(self) -> int:
