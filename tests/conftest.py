@@ -1,5 +1,5 @@
-import multiprocessing
 import functools
+import multiprocessing
 import os
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg"}

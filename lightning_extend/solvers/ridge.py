@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..graph.float64 import require_float64, where_float64_is
+from ..graph.float64 import require_float64
 from .folds import FOLDS, deal, keys_of, typical_variance
 from .rows import Columns, Rows, as_linear, shares, solving
 
@@ -61,7 +61,7 @@ def fit_ridge(
         and its outputs are float64.
     """
     with solving(features, l2):
-        rows = Rows(where_float64_is(features), distributed)
+        rows = Rows(features, distributed)
         rows.require_finite()
         # In float32 a large offset, such as a timestamp's, would take the digits that tell the targets apart.
         columns = Columns.of(rows, targets, torch.float64)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from ..errors import ExtendError
+from ..graph.float64 import where_float64_is
 from ..graph.modes import full_precision
 
 CHUNK = 2**20  # A chunk of so many numbers stays in a CPU's cache between the forward and the backward product.
@@ -20,13 +21,16 @@ MEDIAN_ROWS = 15
 
 
 class Rows:
-    """One rank's share of the features, (examples, width). Every rank must make the same calls."""
+    """One rank's share of the features, (examples, width). Every rank must make the same calls.
+
+    Sums over them need float64, so they move to the host from a device that lacks it.
+    """
 
     def __init__(self, features: Tensor, distributed: bool = False) -> None:
         if features.ndim != 2:
             raise ExtendError(f"The features must be (examples, width), not {tuple(features.shape)}. Pool or flatten.")
-        self.features = features.detach()
-        self.device = features.device
+        self.features = where_float64_is(features.detach())
+        self.device = self.features.device
         self.distributed = distributed
         self.origin: Tensor | None = None  # If it is set, every row is read with this taken away.
         self.dtype = torch.float64 if features.dtype == torch.float64 else torch.float32

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtendError
-from ..graph.float64 import where_float64_is
 from .lbfgs import minimise
 from .objective import Objective
 from .offsets import with_offsets, without_offsets
@@ -47,7 +46,7 @@ def fit_softmax(
         tol: Stop when the objective is within about this share of its minimum.
     """
     with solving(features, l2):
-        rows = Rows(where_float64_is(features), distributed)
+        rows = Rows(features, distributed)
         rows.require_finite()
         labels = _class_ids(rows, labels)
         fixed, fixed_classes = None, 0
@@ -95,7 +94,7 @@ def fit_logistic(
     example, or for each example and target. The other arguments are those of ``fit_softmax``.
     """
     with solving(features, l2):
-        rows = Rows(where_float64_is(features), distributed)
+        rows = Rows(features, distributed)
         rows.require_finite()
         columns = Columns.of(rows, targets, rows.dtype)
         y = columns.values.T

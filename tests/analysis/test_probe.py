@@ -255,3 +255,9 @@ def test_the_yaml_example():
     assert [row["choice"] for row in table].count("best") == 1
     for row in table:
         assert logged.values(f"probe/{row['layer']}") == [pytest.approx(row["score"], abs=1e-3)]
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (5, 7), (6, 4)])
+def test_a_maps_summary_ends_in_its_adaptive_pooling(shape):
+    x = torch.randn(2, 4, *shape)
+    torch.testing.assert_close(summarise(x, None)[1][:, -36:], F.adaptive_avg_pool2d(x, 3).flatten(1))

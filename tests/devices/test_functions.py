@@ -20,6 +20,7 @@ from .scenarios import (
     both,
     examples,
     loader,
+    loaders,
     moved,
     scores,
     tolerance,
@@ -59,11 +60,25 @@ def there(device, family="mlp"):
     return base_of(family).to(device.torch)
 
 
+class TwoBlocks(torch.nn.Module):
+    """Its classes' scores come from two layers, which read different features."""
+
+    def __init__(self):
+        super().__init__()
+        self.base, self.more = base_of(), torch.nn.Linear(8, 1)
+
+    def forward(self, x):
+        return torch.cat([self.base(x), self.more(x)], 1)
+
+
 ANALYSES = {
     "compare": lambda device: lx.compare(*old_and_new(device), loader(seed=1), traffic=unseen()),
     "carry_thresholds": lambda device: lx.carry_thresholds(*old_and_new(device), loader(seed=1), 0.5),
     "audit_labels": lambda device: lx.audit_labels(there(device), loader(classes=3), unseen()[3::4]),
     "refit_classifier": lambda device: lx.refit_classifier(there(device), loader(classes=3), loader(classes=3, seed=1)),
+    "refit_classifier on two layers": lambda device: lx.refit_classifier(
+        TwoBlocks().eval().to(device.torch), *loaders(), l2=0.1
+    ),
     "layer_similarity": lambda device: lx.layer_similarity(tiny.mlp().eval().to(device.torch), there(device), loader()),
     "probe_depths": lambda device: lx.probe_depths(there(device), loader()),
     "probe_depths on maps": uneven_maps,

@@ -194,6 +194,16 @@ def second_addition(device):
     return new
 
 
+def new_examples_alone(device):
+    base, (x, labels) = base_of(), examples()
+    module = lx.AddClasses(base, ["d"], class_names=["a", "b", "c"], may_take=["a", "b", "c"])
+    trainer(device).fit(module, tiny.loader(x[labels == 3], labels[labels == 3]))
+    assert module.addition.has_regions
+    new = served(module, base, unseen(), device)
+    assert_old_scores_kept(new, base, unseen(), device)
+    return new
+
+
 def base_on_the_device(device):
     base = base_of().to(device.torch)
     module = lx.AddClasses(base, ["d"], example=unseen())
@@ -243,7 +253,7 @@ def layer_averaged(device):
     return averaged(device, lx.AddLayer(base_of("mlp", 4), "4", force=True))
 
 
-def tested_and_predicted(device):
+def evaluated_and_predicted(device):
     module, data = lx.AddClasses(base_of(), ["d"]), loader(seed=1)
     fitted = trainer(device)
     fitted.fit(module, loader())
@@ -257,7 +267,7 @@ def tested_and_predicted(device):
 
 
 WORKFLOWS = [second_addition, base_on_the_device, native_export, classes_fitted_twice, layer_fitted_twice]
-WORKFLOWS += [classes_averaged, layer_averaged, tested_and_predicted]
+WORKFLOWS += [classes_averaged, layer_averaged, evaluated_and_predicted, new_examples_alone]
 
 
 @pytest.mark.parametrize("scenario", WORKFLOWS)
