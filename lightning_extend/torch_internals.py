@@ -97,10 +97,16 @@ def is_compiled(module: nn.Module) -> bool:
 
 def without_compilation(function: Any) -> Any:
     """What ``torch.compile(function)`` runs, uncompiled; or else the function itself."""
-    # ``functools.wraps`` copies both attributes to an outer decorator, which the identity tells apart.
-    while getattr(function, "_torchdynamo_wrapper_id", None) == id(function):
-        function = function._torchdynamo_orig_callable
+    while (original := _compiled_from(function)) is not None:
+        # ``functools.wraps`` copies the attribute to an outer decorator, which is not itself compiled.
+        if _compiled_from(getattr(function, "__wrapped__", None)) is original:
+            break
+        function = original
     return function
+
+
+def _compiled_from(function: Any) -> Any:
+    return getattr(function, "_torchdynamo_orig_callable", None)
 
 
 def is_scripted(module: nn.Module) -> bool:
@@ -109,8 +115,15 @@ def is_scripted(module: nn.Module) -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether ``torch.export`` is tracing. torch 2.6 cannot tell that from ``torch.compile``, and so says no."""
-    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+    """Whether ``torch.export`` is tracing. torch 2.6 shows that only under ``strict=False``."""
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+
+
+def forget_example_inputs(program: torch.export.ExportedProgram) -> None:
+    """Keeps the inputs that it was traced on out of a program's file. In torch 2.6 the public setter refuses None."""
+    program._example_inputs = None
 
 
 def edit_count(tensor: Tensor) -> int:

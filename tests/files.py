@@ -3,6 +3,7 @@
 import csv
 import random
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -36,12 +37,19 @@ def text_rows(names, n, seed=0):
     return [(text, name) for kind, name in enumerate(names) for text in sentences(kind, n, seed)]
 
 
+def bert_tokenizer():
+    """Transformers 4 and 5 take a vocabulary in different ways, but read the same file."""
+    from transformers import BertTokenizerFast
+
+    with TemporaryDirectory() as folder:
+        Path(folder, "vocab.txt").write_text("\n".join(WORDS) + "\n")
+        return BertTokenizerFast.from_pretrained(folder)
+
+
 def save_text_model(folder, names):
     """A trained BERT classifier of the first kinds of sentence, with its tokenizer."""
-    from transformers import BertTokenizer
-
     torch.manual_seed(0)
-    tokenizer = BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)})
+    tokenizer = bert_tokenizer()
     model = tiny.bert(len(names))
     model.config.id2label, model.config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
     texts, labels = zip(*text_rows(names, 12, seed=9), strict=True)

@@ -8,6 +8,7 @@ run.values("drift/max"), run.steps("drift/max"), run.table("tables/drift"), run.
 
 import json
 import struct
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,13 +56,12 @@ def logger(folder=".", **options):
 def read(source="."):
     """Finishes the open run, and reads that of a logger, or the latest one under a folder."""
     import wandb
-    from wandb.proto.wandb_internal_pb2 import Record
 
     folder = Path(source.experiment.dir).parent if hasattr(source, "experiment") else Path(source)
     wandb.finish()
     path = max(folder.rglob("run-*.wandb"), key=lambda path: path.stat().st_mtime_ns)
     run = Run(path.parent / "files")
-    for record in map(Record.FromString, _payloads(path.read_bytes())):
+    for record in _records(path):
         if record.HasField("history"):
             run.history.append(_row(record.history.item))
         elif record.HasField("metric"):
@@ -74,6 +74,18 @@ def read(source="."):
     return run
 
 
+def _records(path):
+    """An older wandb is still writing the file when ``finish`` returns."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for _ in range(300):
+        records = [Record.FromString(payload) for payload in _payloads(path.read_bytes())]
+        if any(record.HasField("exit") for record in records):
+            return records
+        time.sleep(0.1)
+    raise TimeoutError(f"wandb did not finish {path}.")
+
+
 def _payloads(data):
     """The file is a LevelDB log: records, cut into chunks that never cross a block."""
     position, parts = HEADER, []
@@ -83,6 +95,8 @@ def _payloads(data):
             continue
         _, length, kind = struct.unpack_from("<IHB", data, position)
         position += HEADER + length
+        if position > len(data):
+            return
         parts.append(data[position - length : position])
         if kind in (1, 4):  # a whole record, or the last chunk of one
             yield b"".join(parts)

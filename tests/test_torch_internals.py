@@ -160,3 +160,20 @@ def test_a_plain_module_is_not_scripted_even_once_torch_has_dropped_the_class(mo
     assert not internals.is_scripted(nn.ReLU())
     monkeypatch.delattr(torch.jit, "ScriptModule", raising=False)
     assert not internals.is_scripted(nn.ReLU())
+
+
+def test_export_is_told_from_a_plain_call_and_from_compilation():
+    class Sign(nn.Module):
+        def forward(self, x):
+            return -x if internals.is_exporting() else x
+
+    x = torch.ones(2)
+    assert torch.equal(torch.export.export(Sign(), (x,), strict=False).module()(x), -x)
+    assert torch.equal(Sign()(x), x) and torch.equal(torch.compile(Sign(), backend="eager")(x), x)
+
+
+def test_a_program_is_saved_without_its_example():
+    program = torch.export.export(nn.ReLU(), (torch.ones(2),), strict=False)
+    internals.forget_example_inputs(program)
+    torch.export.save(program, "program.pt2")
+    assert not torch.export.load("program.pt2").example_inputs

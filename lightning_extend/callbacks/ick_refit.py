@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Adagrad, Optimizer
 
 from ..analysis.final_layers import FinalLayers
 from ..analysis.refit import Refit, RefitResult, loss_of, refit
@@ -160,7 +161,7 @@ class ICKRefit(ResultCallback):
         if found.accepted:  # momentum and moments belong to the weights that are gone
             for optimizer in trainer.optimizers:
                 for parameter in (p for block in self._final.blocks for p in block.parameters):
-                    optimizer.state.pop(parameter, None)
+                    _forget(optimizer, parameter)
         self._due = False
         found = found._replace(epoch=trainer.current_epoch, step=trainer.global_step)
         self.report(RefitResult([block.name for block in self._final.blocks], [*history, found]), trainer, pl_module)
@@ -198,6 +199,16 @@ class ICKRefit(ResultCallback):
         weight = self._final.blocks[0].layer.weight
         group = next(group for group in _groups(trainer) if any(p is weight for p in group["params"]))
         return float(group.get("lr") or 0)
+
+
+def _forget(optimizer: Optimizer, parameter: Tensor) -> None:
+    """Leaves the optimizer as if it had never stepped this parameter."""
+    if isinstance(optimizer, Adagrad) and (state := optimizer.state.get(parameter)):
+        # An older torch makes Adagrad's state only in the constructor, and fails without it.
+        state["step"].zero_()
+        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+    else:
+        optimizer.state.pop(parameter, None)
 
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:

@@ -53,8 +53,15 @@ def _explained(error: BaseException | None) -> str | None:
     if isinstance(error, ExtendError | PermissionError | FileExistsError | FileNotFoundError | NotADirectoryError):
         return str(error)
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
-        return f"This needs {error.name}. Install this package with its '{EXTRAS[error.name]}' extra."
+        return f"This needs {error.name}. {_how_to_install(EXTRAS[error.name])}"
     return None if error is None else _explained(error.__cause__)
+
+
+def _how_to_install(extra: str) -> str:
+    advice = f"Install this package with its '{extra}' extra."
+    if extra == "onnx" and sys.version_info >= (3, 15):
+        return f"{advice} ONNX Runtime may have no build for this Python yet: then use 3.14, or --format program."
+    return advice
 
 
 def _run(args: list[str]) -> int:

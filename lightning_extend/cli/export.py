@@ -23,6 +23,7 @@ from ..model.names import class_names_of
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
+from ..torch_internals import forget_example_inputs
 from .job import NATIVE, Job
 
 Runner = Callable[[Inputs], list[Tensor]]
@@ -144,8 +145,8 @@ def _save_graph(model: nn.Module, io: ModelIO, examples: list[Inputs], folder: P
         free_axes = [0] if x.is_floating_point() else range(x.ndim)  # The batch may vary, and so may a text's length.
         shapes[x] = dict.fromkeys(free_axes, torch.export.Dim.AUTO)
     with _quiet():
-        program = torch.export.export(scores, first.args, first.kwargs, dynamic_shapes=shapes)
-        program.example_inputs = None  # they are the user's data
+        program = torch.export.export(scores, first.args, first.kwargs, dynamic_shapes=shapes, strict=False)
+        forget_example_inputs(program)  # They are the user's data.
         run = _as_onnx(program, folder, names, outputs) if onnx else _as_program(program, folder)
     change = 0.0
     for example in examples:

@@ -110,7 +110,7 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
         _add_job_arguments(parser, ignored=[name for name in OTHER_COMMANDS_SECTIONS if name not in takes])
     config = parser.parse_args(args)
     output = output_folder(config, config.config) if "job" in takes else Path()
-    built = parser.instantiate_classes(config)
+    built = parser.instantiate(config)
     built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"))
     return tool(**{name: built.get(name) for name in takes}) or 0
 

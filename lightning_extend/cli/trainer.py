@@ -52,7 +52,7 @@ class SaveConfig(SaveConfigCallback):
         path = Path(self.config.output, f"{getattr(stage, 'value', stage)}.config.yaml")
         config = self.config.clone()
         config.ckpt_path = None  # a later command would take the checkpoint that fit resumed from for its result
-        self.parser.save(config, path, skip_none=False, overwrite=True, multifile=False)
+        self.parser.save(config, path, skip_unset=False, overwrite=True, multifile=False)
 
 
 class ExtendCLI(LightningCLI):
@@ -157,7 +157,7 @@ class ExtendCLI(LightningCLI):
         """A Trainer with new callbacks, and the run's loggers."""
         config = self.config.fit.trainer.clone()
         config.logger = False
-        options = vars(self._command_parser.instantiate_classes(Namespace(trainer=config)).trainer)
+        options = vars(self._command_parser.instantiate(Namespace(trainer=config)).trainer)
         options["logger"] = self.trainer.loggers or False
         options["max_epochs"] = config.max_epochs or MAX_EPOCHS
         options["default_root_dir"] = self.trainer.default_root_dir

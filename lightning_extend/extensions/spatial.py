@@ -151,11 +151,11 @@ class Readout(nn.Module):
         spots, columns, rows, attention = heat.split([self.heads] * 3 + [1], 1)
         # Evidence that runs along a whole column or row is summed before it competes.
         spots = spots + 4 * (columns.mean(2, keepdim=True) + (rows * even).sum(3, keepdim=True) * heat.shape[2])
-        spots = spots * (6 * self.sharpness).exp()
+        spots = spots * (6.0 * self.sharpness).exp()  # torch 2.6 cannot write an integer factor to ONNX.
         # With both signs, no target has to be learnt as the place where something is absent.
         where = _softmax(torch.cat([spots, -spots], 1), real)
         places = torch.stack([(where * across).sum((2, 3)), (where * down).sum((2, 3))], 1)
-        places = ((places - 4 * self.centre) * (4 * self.zoom).exp()).flatten(1)
+        places = ((places - 4.0 * self.centre) * (4.0 * self.zoom).exp()).flatten(1)
         weights = torch.cat([even, even * across, even * down, _softmax(attention, real)], 1)
         content = (weights.flatten(2) @ cells.flatten(1, 2)).flatten(1) * self.gain
         content = torch.cat([content, extra.to(content.dtype)], 1)

@@ -43,5 +43,5 @@ def as_grid(features: Tensor) -> Tensor:
     """A square image's tokens as a map, without the class and register tokens before them. The rest pass through."""
     if features.ndim != 3:
         return features
-    side = math.isqrt(features.shape[1])
+    side = int(math.sqrt(features.shape[1]))  # On Python 3.15, torch cannot compile ``math.isqrt``.
     return features[:, -side * side :].unflatten(1, (side, side)).movedim(-1, 1)

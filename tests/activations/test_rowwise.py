@@ -189,7 +189,7 @@ def test_quick_products_give_the_plain_values_and_gradients():
     plain = model(x)
     with quick([model[0], model[2]]):
         result, steps = model(x), model[0](x).grad_fn.next_functions
-    assert "Frozen" in steps[0][0].name() and "forward" not in vars(model[0])
+    assert "Frozen" in type(steps[0][0]).__name__ and "forward" not in vars(model[0])
     gradients = [torch.autograd.grad(y.square().sum(), (x, model[2].weight)) for y in (plain, result)]
     torch.testing.assert_close((result, *gradients[1]), (plain, *gradients[0]), atol=1e-3, rtol=1e-4)
 

@@ -207,7 +207,8 @@ def test_validation_the_checkpoint_and_the_optimizer_see_the_refit(optimizer):
     saver = callbacks.ModelCheckpoint(".", "{epoch}", "val_accuracy", save_top_k=-1)
     first = fit(module, saver, max_epochs=2, enable_checkpointing=True).history[0]
     saved = torch.load("epoch=0.ckpt", weights_only=True)
-    assert sorted(saved["optimizer_states"][0]["state"]) == list(range(6))
+    states = saved["optimizer_states"][0]["state"]
+    assert sorted(index for index, state in states.items() if any(x.any() for x in state.values())) == list(range(6))
     assert [int(entry["step"]) for entry in module.trainer.optimizers[0].state.values()][:6] == [6] * 6
     module.load_state_dict(saved["state_dict"])
     scored = next(iter(saver.best_k_models.values()))

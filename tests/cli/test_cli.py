@@ -17,6 +17,7 @@ import lightning_extend as lx
 from lightning_extend.cli import TOOLS, TRAINER_COMMANDS, main
 from lightning_extend.data import transformers_model
 from tests import files, offline_wandb, tiny
+from tests.versions import import_onnxruntime
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FLOWERS = {"daisy": 0, "dandelion": 2, "roses": 3, "sunflowers": 4, "tulips": 5}
@@ -147,6 +148,7 @@ def test_the_gate(job, bert, capsys):
 
 @pytest.mark.parametrize("format", ["program", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_a_new_output_ships_as_a_graph(job, bert, format):
+    onnxruntime = import_onnxruntime() if format == "onnx" else None
     rows = [(text, kind / 2) for kind in range(2) for text in files.sentences(kind, 30)]
     init = {"base": job["model"]["init_args"]["base"], "outputs": ["size"], "extension": "lightning_extend.Head"}
     job["model"] = {"class_path": "lightning_extend.AddOutput", "init_args": init}
@@ -164,8 +166,6 @@ def test_a_new_output_ships_as_a_graph(job, bert, format):
         assert run("compare", job, "--split=val", "--limits.max_drift=0") == 0
         assert run("export", job) == 2
     else:
-        import onnxruntime
-
         arrays = onnxruntime.InferenceSession("out/onnx/model.onnx").run(None, {k: v.numpy() for k, v in x.items()})
         found = dict(zip(["logits", "new"], map(torch.from_numpy, arrays), strict=True))
     torch.testing.assert_close(found, {"logits": expected.old.logits, "new": expected.new}, atol=1e-4, rtol=1e-4)
@@ -241,6 +241,19 @@ def test_a_new_output_passes_the_gate_with_no_drift():
     L.seed_everything(0)
     assert run("compare", config, "--split=val", "--limits.max_drift=0") == 0
     assert "no class labels" in json.loads(Path("runs/job/compare.json").read_text())["verdict"]
+
+
+def test_onnx_without_its_runtime_is_a_message(monkeypatch, capsys):
+    arguments = {"base": "tests.cli.test_cli.mlp", "outputs": 3, "task": "multiclass"}
+    config = {"model": {"class_path": "lightning_extend.AddOutput", "init_args": arguments}}
+    config |= {"data": "tests.cli.test_cli.Blobs", "trainer": {"max_epochs": 1, "accelerator": "cpu"}}
+    assert run("fit", config) == 0
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    L.seed_everything(0)
+    assert run("export", config, "--format=onnx") == 2 and not Path("runs/job/onnx").exists()
+    message = capsys.readouterr().err
+    assert "This needs onnxruntime" in message and "'onnx' extra" in message
+    assert ("--format program" in message) == (sys.version_info >= (3, 15))
 
 
 def test_growth_from_yaml():

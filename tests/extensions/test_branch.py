@@ -1,4 +1,3 @@
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -6,6 +5,7 @@ from torch.nn import functional as F
 
 import lightning_extend as lx
 from tests import tiny
+from tests.versions import COMPILES_ONE_GRAPH, import_onnxruntime
 
 KINDS = [lx.Branch, lx.SideNetwork]
 
@@ -100,9 +100,12 @@ def test_it_exports_and_compiles_with_any_batch_and_length():
 
     model, other, free = Both().eval(), inputs(5, 9), torch.export.Dim.DYNAMIC
     wanted = model(*other).detach()
-    program = torch.export.export(model, inputs(2, 6), dynamic_shapes=[{0: free}] * 3 + [{0: free, 1: free}] * 2)
+    program = torch.export.export(
+        model, inputs(2, 6), dynamic_shapes=[{0: free}] * 3 + [{0: free, 1: free}] * 2, strict=False
+    )
     torch.testing.assert_close(program.module()(*other), wanted)
-    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(*other), wanted)
+    torch.testing.assert_close(torch.compile(model, fullgraph=COMPILES_ONE_GRAPH, backend="eager")(*other), wanted)
+    onnxruntime = import_onnxruntime()
     proto = torch.onnx.export(program, verbose=False, optimize=False).model_proto
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     (found,) = session.run(None, {i.name: x.numpy() for i, x in zip(session.get_inputs(), other, strict=True)})

@@ -105,7 +105,9 @@ def test_it_serves_as_a_multiclass_output_and_exports(base):
     tiny.trainer().fit(module, tiny.loader(X, Y % 2))
     scores = tiny.run(module, TEST).new
     assert (scores.argmax(1) == TRUTH % 2).float().mean() > 0.8
-    torch.testing.assert_close(torch.export.export(module.export(), (TEST,)).module()(TEST)["new"], scores)
+    torch.testing.assert_close(
+        torch.export.export(module.export(), (TEST,), strict=False).module()(TEST)["new"], scores
+    )
     with torch.autocast("cpu", torch.bfloat16):
         assert tiny.run(module, TEST).new.dtype == torch.float32
 

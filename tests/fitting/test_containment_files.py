@@ -97,7 +97,9 @@ def test_a_native_export_keeps_the_budget():
 
 def test_a_contained_model_exports_as_a_program():
     module = alone(8)
-    program = torch.export.export(module.export(), (X[:4],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    program = torch.export.export(
+        module.export(), (X[:4],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False
+    )
     torch.testing.assert_close(program.module()(X), tiny.run(module, X), atol=1e-4, rtol=1e-4)
 
 

@@ -202,7 +202,7 @@ def test_copies_pickles_and_exports(name, after):
     expected = scores(randomised(grown), x)
     assert not torch.allclose(expected, scores(model.eval(), x))
     inputs = bind(grown, x)
-    torch.export.save(torch.export.export(grown, inputs.args, inputs.kwargs), file := io.BytesIO())
+    torch.export.save(torch.export.export(grown, inputs.args, inputs.kwargs, strict=False), file := io.BytesIO())
     copies = [copy.deepcopy(grown), pickle.loads(pickle.dumps(grown)), torch.export.load(file).module()]
     randomised(grown)
     for other in copies:

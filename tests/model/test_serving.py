@@ -4,7 +4,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import onnxruntime
 import pytest
 import timm
 import torch
@@ -12,6 +11,7 @@ import transformers
 
 import lightning_extend as lx
 from tests import tiny
+from tests.versions import COMPILES_ONE_GRAPH, import_onnxruntime
 
 
 def stacked(family, extensions):
@@ -61,7 +61,7 @@ def test_copies_and_threads(served):
 @pytest.mark.slow
 def test_compile(served):
     _, model, data = served
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled = torch.compile(model, fullgraph=COMPILES_ONE_GRAPH, backend="eager")
     for seed in range(2):
         x = data(5, 3, seed=seed)[0]
         same(tiny.run(compiled, x), tiny.run(model, x))
@@ -81,12 +81,13 @@ def test_a_program_and_an_onnx_file_run_without_this_package(served):
     (args, kwargs), x = call(data(6, 3)[0]), data(4, 3, seed=1)[0]
     auto = torch.export.Dim.AUTO
     shapes = {name: {0: auto, 1: auto} for name in kwargs} or ({0: auto},)
-    program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
+    program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
     x = {name: value[:, :9].contiguous() for name, value in x.items()} if kwargs else x
     expected = dict(tiny.run(model, x))
     torch.export.save(program, "model.pt2")
     torch.save((*call(x), expected), "case.pt")
     subprocess.run([sys.executable, "-c", ALONE], check=True)
+    onnxruntime = import_onnxruntime()
     torch.onnx.export(program, f="model.onnx", verbose=False)
     feed = {name: value.numpy() for name, value in (x if kwargs else {"x": x}).items()}
     found = map(torch.from_numpy, onnxruntime.InferenceSession("model.onnx").run(None, feed))

@@ -50,7 +50,7 @@ def test_learns_saves_loads_and_exports(trainable):
     module.save("saved")
     model = module.export()
     assert type(model) is nn.Sequential and all(p.requires_grad for p in model.parameters())
-    for other in (model, lx.load("saved", base), torch.export.export(model, (X,)).module()):
+    for other in (model, lx.load("saved", base), torch.export.export(model, (X,), strict=False).module()):
         same(other(X), module(X))
     with pytest.raises(lx.ExtendError, match="another base"):
         lx.load("saved", shallow())
