@@ -1,6 +1,13 @@
-PYTHON ?= python$(shell cat .python-version)
+# Either interpreter may be given as a path, as in `make test-oldest OLDEST_PYTHON=/usr/bin/python3.11`.
+NEWEST := $(shell cat .python-version)
+OLDEST := 3.11
+PYTHON ?= python$(NEWEST)
+OLDEST_PYTHON ?= python$(OLDEST)
 
-.PHONY: demo test constraints
+PYTEST_OPTIONS ?= -q -n 2 --dist loadfile
+PIN := uv pip compile pyproject.toml --quiet --upgrade --no-annotate --custom-compile-command "make constraints"
+
+.PHONY: demo test test-oldest constraints
 
 demo: .venv-demo/stamp
 	.venv-demo/bin/lightning-extend demo
@@ -9,16 +16,26 @@ test: .venv/stamp
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest -q -n 2 --dist loadfile
+	.venv/bin/pytest $(PYTEST_OPTIONS)
 
-# Moves `make test` to the latest releases. This needs uv.
+test-oldest: .venv-oldest/stamp
+	.venv-oldest/bin/pytest $(PYTEST_OPTIONS)
+
+# Moves `make test` to the latest releases, and `make test-oldest` to the floors in pyproject.toml. This needs uv.
 constraints:
-	uv pip compile pyproject.toml --quiet --extra dev --universal --python-version $(shell cat .python-version) \
-		--upgrade --no-annotate --custom-compile-command "make constraints" --output-file constraints/newest.txt
+	$(PIN) --extra dev --python-version $(NEWEST) --universal --output-file constraints/newest.txt
+	$(PIN) --extra test --python-version $(OLDEST) --python-platform x86_64-manylinux_2_28 \
+		--resolution lowest-direct --output-file constraints/oldest.txt
 
 .venv/stamp: pyproject.toml constraints/newest.txt .python-version
 	$(PYTHON) -m venv --clear .venv
 	.venv/bin/pip install --quiet --constraint constraints/newest.txt --editable ".[dev]"
+	touch $@
+
+# pyenv would obey .python-version, and so hide the older Python.
+.venv-oldest/stamp: pyproject.toml constraints/oldest.txt
+	PYENV_VERSION=$(OLDEST) $(OLDEST_PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints/oldest.txt --editable ".[test]"
 	touch $@
 
 .venv-demo/stamp: pyproject.toml
