@@ -184,7 +184,7 @@ class Pass:
         if self._seed is not None and isinstance(self.batches, DataLoader):
             self.batches.generator = torch.Generator().manual_seed(self._seed)  # It seeds the workers.
         places = self._places
-        batches = from_shared_workers(self.batches, self._trainer, self._seed or 0)
+        batches = from_shared_workers(self.batches, self._trainer)
         for place, batch in islice(enumerate(batches), places.start, places.stop, places.step):
             if batch is not None:
                 batch = as_step_gets(batch, self._trainer.lightning_module, self._index)

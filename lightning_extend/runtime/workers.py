@@ -8,26 +8,25 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import xxhash
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..logs import Fallbacks
 from ..torch_internals import stop_workers
 from .copies import is_indexed, variant
 from .internals import callbacks_of
-from .worker_keys import SeededKeys
+from .worker_side import Pickled, Requests, RestartingData, unchanged
 
 MOST_IDLE = 4  # Sets of workers that wait for another pass. Each holds its memory meanwhile.
-SETTINGS = ("dataset", "collate_fn", "worker_init_fn", "num_workers", "prefetch_factor", "pin_memory", "timeout")
+LARGEST_PICKLE = 2**28  # bytes. Each worker keeps it beside the copy that it reads from.
+SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "timeout")
 
 
-def from_shared_workers(batches: Iterable[Any], trainer: Trainer, seed: int) -> Iterator[Any]:
+def from_shared_workers(batches: Iterable[Any], trainer: Trainer) -> Iterator[Any]:
     """The batches of a copy of a loader, which starts workers of its own only if they cannot be shared."""
     if _can_share(batches) and trainer.state.status == TrainerStatus.RUNNING:
-        yield from SharedWorkers.of(trainer).read(batches, seed, trainer.training)
+        yield from SharedWorkers.of(trainer).read(batches, trainer.training)
     else:
         yield from batches
 
@@ -42,42 +41,30 @@ def _can_share(loader: Any) -> bool:
     return (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork"
 
 
-class _Snapshot(pickle.Pickler):
-    """A hash of what a loader would give to new workers."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._hash = xxhash.xxh3_128()
-        self._shared: list[Any] = []  # They are kept, so that no other object gets one of their ids.
-        super().__init__(self, pickle.HIGHEST_PROTOCOL)
-        self.dump([loader.batch_sampler is None, *(getattr(loader, name) for name in SETTINGS)])
-        self.clear_memo()
-        self.digest = self._hash.digest()
-
-    def write(self, data: Any) -> None:
-        self._hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
-
-    def reducer_override(self, value: Any) -> Any:
-        """Tensors and multiprocessing's objects are shared with the workers, which therefore see them change."""
-        if isinstance(value, Tensor) or type(value).__module__.startswith("multiprocessing."):
-            self._shared.append(value)
-            return int, (id(value),)
-        return NotImplemented
-
-
 class _Workers:
     """One set, which loads for one pass at a time."""
 
-    def __init__(self, loader: DataLoader[Any], snapshot: _Snapshot, for_training: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], pickled: Pickled, for_training: bool) -> None:
         self.dataset = loader.dataset
-        self.snapshot = snapshot
         self.for_training = for_training
-        self._keys = SeededKeys()
-        self._sampler = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self._loader = variant(loader, persistent_workers=True, **{self._sampler: self._keys})
+        self._pickled = pickled
+        self._requests = Requests()
+        self._loader = variant(
+            loader,
+            dataset=RestartingData(pickled),
+            sampler=self._requests,
+            batch_sampler=None,
+            collate_fn=unchanged,
+            worker_init_fn=None,
+            persistent_workers=True,
+        )
 
-    def read(self, loader: DataLoader[Any], seed: int) -> Iterator[Any]:
-        self._keys.keys = getattr(loader, self._sampler)
-        self._keys.seed = seed
+    def can_serve(self, loader: DataLoader[Any], pickled: Pickled) -> bool:
+        same_settings = all(getattr(loader, name) == getattr(self._loader, name) for name in SETTINGS)
+        return same_settings and pickled.equals(self._pickled)
+
+    def read(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        self._requests.start_pass(loader)
         return iter(self._loader)
 
     def stop(self) -> None:
@@ -104,23 +91,19 @@ class SharedWorkers(Callback):
         callbacks_of(trainer).append(shared)
         return shared
 
-    def read(self, loader: Any, seed: int, for_training: bool) -> Iterator[Any]:
-        try:
-            snapshot = _Snapshot(loader)
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            self._fallbacks.give_up("sharing loader workers between passes", f"the data cannot be pickled ({error})")
-            snapshot = None
-        if snapshot is None:
+    def read(self, loader: Any, for_training: bool) -> Iterator[Any]:
+        pickled = self._pickled(loader)
+        if pickled is None:
             yield from loader
             return
 
-        workers = self._take_idle(snapshot)
+        workers = self._take_idle(loader, pickled)
         if workers is None:
             self._stop_idle(lambda outdated: outdated.dataset is loader.dataset)
-            workers = _Workers(loader, snapshot, for_training)
+            workers = _Workers(loader, pickled, for_training)
         self._busy.append(workers)
         try:
-            yield from workers.read(loader, seed)
+            yield from workers.read(loader)
         except GeneratorExit:  # The reader has seen enough.
             self._give_back(workers)
             raise
@@ -129,9 +112,21 @@ class SharedWorkers(Callback):
             raise
         self._give_back(workers)
 
-    def _take_idle(self, snapshot: _Snapshot) -> _Workers | None:
+    def _pickled(self, loader: DataLoader[Any]) -> Pickled | None:
+        try:
+            pickled = Pickled(loader)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            reason = f"the data cannot be pickled ({error})"
+        else:
+            if len(pickled.content) <= LARGEST_PICKLE:
+                return pickled
+            reason = f"each would hold {len(pickled.content) >> 20:,} MiB of the data set twice"
+        self._fallbacks.give_up("sharing loader workers between passes", reason)
+        return None
+
+    def _take_idle(self, loader: DataLoader[Any], pickled: Pickled) -> _Workers | None:
         for workers in self._idle:
-            if workers.snapshot.digest == snapshot.digest:
+            if workers.can_serve(loader, pickled):
                 self._idle.remove(workers)
                 return workers
         return None

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch.utils.data import TensorDataset, get_worker_info
+from torch.utils.data import Dataset, TensorDataset, get_worker_info
 
 
 class Starts:
@@ -21,7 +22,27 @@ class Starts:
 
     @property
     def processes(self):
-        return [int(line) for line in self.path.read_text().split()]
+        return list(dict.fromkeys(int(line) for line in self.path.read_text().split()))
+
+
+class Remembering(Dataset):
+    """Its rows depend on all that a new worker starts afresh: its own generator, its seed, and a file."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+        self.path = Path("offset").absolute()
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return index + self.offset + self.generator.random() + torch.rand(()).item()
+
+
+def seed_and_read_offset(worker_id):
+    torch.manual_seed(42 + worker_id)
+    data = get_worker_info().dataset
+    data.offset = int(data.path.read_text())
 
 
 class Opened(TensorDataset):

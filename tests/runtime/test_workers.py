@@ -16,7 +16,7 @@ from lightning_extend.runtime.loaders import Pass, reseed
 from lightning_extend.runtime.workers import MOST_IDLE
 from tests import tiny
 from tests.runtime.rows import Noisy, Recorder, Rows, Stream, numbers, recorded
-from tests.runtime.starts import Opened, Starts
+from tests.runtime.starts import Opened, Remembering, Starts, seed_and_read_offset
 
 SPAWNED = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 EPOCHS = 3
@@ -161,6 +161,21 @@ def test_the_run_gets_the_batches_that_it_would_have(persistent):
         return numbers(recorded(lambda trainer: look and list(Pass(loader, trainer)), loader).seen["train"])
 
     assert run(look=True) == run(look=False)
+
+
+def test_each_pass_gets_the_rows_of_new_workers():
+    loader = with_workers(Remembering(), 2, num_workers=2, worker_init_fn=seed_and_read_offset)
+
+    def read(trainer):
+        found = []
+        for offset in ("0", "100"):
+            loader.dataset.path.write_text(offset)
+            next(iter(Pass(loader, trainer)))
+            found.append((numbers(Pass(loader, trainer)), numbers(loader)))
+        return found
+
+    for shared, new in during_a_fit(read):
+        assert shared == new
 
 
 def test_a_change_of_the_data_set_reaches_the_next_pass():
