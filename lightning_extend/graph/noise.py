@@ -2,7 +2,8 @@
 
 Some kernels add their terms in another order in each call, and cuDNN may pick another algorithm. A pass that is to be
 compared with another therefore asks torch for its deterministic kernels. Others have no such version, so a difference
-that rounding explains is let through as well, unless it follows the random generators.
+that rounding explains is let through as well, if further runs show noise too, and it does not follow the random
+generators.
 """
 
 import math
@@ -96,8 +97,14 @@ class Baseline:
         beyond_noise = [name for name in changed if changes[name] > self._limit_for(self.values[name])]
         if beyond_noise or not changed:
             return beyond_noise
-        if self._follows_generators():
+        results = self._results_by_random_state()
+        if results is not None and results[0] != results[1]:  # As under a faint dropout.
             return changed
+        if results is not None and results[0] == digest(now.values()):
+            # The change has come to stay, so it is no noise. Another algorithm's float32 rounding may still explain it.
+            lasting = [name for name in changed if changes[name] > CPU_NOISE]
+            if lasting:
+                return lasting
         self._fallbacks.give_up(
             f"comparing {listing(name or 'the output' for name in changed)} bit for bit",
             f"two runs differ by {max(changes.values()):.1g} of its size, as when a kernel is not deterministic",
@@ -112,8 +119,8 @@ class Baseline:
         """A model may switch autocast on by itself."""
         return HALF_PRECISION_NOISE if output.is_floating_point() and output.itemsize < 4 else self._limit
 
-    def _follows_generators(self) -> bool:
-        """Whether each of two states of the generators always gives its own result, as under a faint dropout."""
+    def _results_by_random_state(self) -> dict[int, str] | None:
+        """A hash of the result under each of two states of the generators. None if one gives different results."""
         results: dict[int, str] = {}
         for trial in range(RANDOMNESS_TRIALS):
             state = trial.bit_count() % 2  # This order has no period, which noise could share.
@@ -121,9 +128,9 @@ class Baseline:
                 if state:
                     _draw_from_all(self._device)
                 result = digest(self._run().values())
-            if results.setdefault(state, result) != result or results.get(1 - state) == result:
-                return False
-        return True
+            if results.setdefault(state, result) != result:
+                return None
+        return results
 
 
 def _draw_from_all(device: torch.device) -> None:

@@ -61,6 +61,12 @@ def test_hidden_state_is_caught_under_noise(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_lasting_change_is_no_noise_at_half_precision(kind):
+    with pytest.raises(lx.OutputMovedError, match="state outside"):
+        fit(kind, Gain(), lambda layers: setattr(layers[1], "gain", 1.01), precision="bf16-mixed")
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_randomness_as_small_as_noise_is_caught(kind):
     with pytest.raises(lx.OutputMovedError, match="randomness"):
         fit(kind, FaintlyRandom(), lambda layers: torch.rand(1))
