@@ -9,7 +9,7 @@ from ..data.tables import create_table, write_rows
 from ..errors import ExtendError, listing
 from ..modules.add_classes import AddClasses
 from ..tasks import task_named
-from .job import Job, best_device
+from .job import Job
 
 SHOWN_CHARACTERS = 2000
 
@@ -49,7 +49,7 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
     if not history:
         raise ExtendError("The data hold no row of an old class. Add the labelled history to train.")
 
-    base = module.original.to(best_device())
+    base = module.original.to(job.device())
     scores = audit_labels(base, data.loader(history), data.loader(known), io=module.io).scores.tolist()
     ranked = sorted(zip(scores, (row for row, _ in history), strict=True), key=lambda pair: -pair[0])[:top]
     with create_table(table, AUDIT_COLUMNS) as file:

@@ -21,7 +21,7 @@ from ..modules.add_output import AddOutput
 from ..reporting.terminal import show
 from ..reporting.text import printable
 from ..tasks import MULTICLASS, TASKS, ClassTask, class_task_named
-from .job import Job, best_device
+from .job import Job
 
 
 def compare(
@@ -63,7 +63,8 @@ def compare(
         io = ModelIO(scores=io.scores)
     takes_traffic = class_task.competes and not isinstance(job.module, AddOutput) and _may_have_more_classes(new, old)
     names = class_names_of(new) or getattr(data, "class_names", None)
-    old, new = old.to(best_device()), new.to(best_device())
+    device = job.device()
+    old, new = old.to(device), new.to(device)
     traffic = _unseen_traffic(job, split, new, io) if takes_traffic else None
     result = compare_models(old, new, loader, traffic=traffic, class_names=names, task=class_task.name, io=io)
     show(result)

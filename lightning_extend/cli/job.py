@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from jsonargparse import DefaultHelpFormatter, Namespace
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from ..batches import one_loader
@@ -29,12 +30,22 @@ OTHER_COMMANDS_SECTIONS = ("trainer", "optimizer", "lr_scheduler", "grow", "seed
 
 @dataclass
 class Job:
-    """The model, data and output folder of a config."""
+    """The model, data, output folder and Trainer settings of a config."""
 
     module: LightningModule | None
     datamodule: LightningDataModule | None
     output: Path
     ckpt_path: str | None = None
+    trainer: dict[str, Any] | None = None
+
+    def device(self) -> torch.device:
+        """The first of those that the config's Trainer would use."""
+        given = self.trainer or {}
+        options = {name: given[name] for name in ("accelerator", "devices") if given.get(name) is not None}
+        try:
+            return Trainer(**options, logger=False).strategy.root_device
+        except (MisconfigurationException, ValueError) as error:
+            raise ExtendError(f"{error} To run on another device, give --trainer.accelerator auto.") from error
 
     def untrained(self) -> ExtendModule:
         if not isinstance(self.module, ExtendModule):
@@ -76,11 +87,6 @@ class ShortHelp(DefaultHelpFormatter):
         return re.sub(r", known subclasses: [^)]*", "", super()._expand_help(action))
 
 
-def best_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return accelerator or torch.device("cpu")
-
-
 def add_output_argument(parser: LightningArgumentParser) -> None:
     parser.add_argument("--output", type=str | None, help="The job's folder; by default runs/<name of the config>.")
 
@@ -111,7 +117,7 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
     config = parser.parse_args(args)
     output = output_folder(config, config.config) if "job" in takes else Path()
     built = parser.instantiate(config)
-    built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"))
+    built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"), built.get("trainer"))
     return tool(**{name: built.get(name) for name in takes}) or 0
 
 

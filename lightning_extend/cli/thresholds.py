@@ -8,7 +8,7 @@ from ..errors import ExtendError
 from ..modules.add_classes import AddClasses
 from ..reporting.terminal import show
 from ..tasks import task_named
-from .job import Job, best_device
+from .job import Job
 
 
 def thresholds(
@@ -21,7 +21,7 @@ def thresholds(
         keep: What the new thresholds must keep.
         split: The data to choose them on.
     """
-    module = job.trained().to(best_device())
+    module = job.trained().to(job.device())
     if not isinstance(module, AddClasses) or not task_named(module.task).competes:
         raise ExtendError("Only a multiclass AddClasses changes what the old thresholds mean.")
     result = carry_thresholds(module.original, module.model, _unseen(job, split, module), above, keep, io=module.io)

@@ -294,3 +294,12 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from lightning_extend.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"  {name} " in shown for name in TRAINER_COMMANDS | TOOLS)
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="It needs an accelerator that is absent.")
+def test_the_gate_runs_on_the_configs_accelerator(job, capsys):
+    assert run("fit", job) == 0
+    job["trainer"]["accelerator"] = "mps"
+    assert run("compare", job) == 2
+    assert "MPS" in capsys.readouterr().err
+    assert run("compare", job, "--trainer.accelerator", "cpu") == 0
