@@ -141,6 +141,7 @@ class ModuleBeforeFit(OldModel):
 
     def leave_device(self) -> None:
         super().leave_device()
+        self._follow_live_devices()
         with self._swapped_in():
             self.module.cpu()
 
@@ -156,8 +157,16 @@ class ModuleBeforeFit(OldModel):
         }
 
     def _run(self, route: Route, batch: Any) -> Reading:
+        self._follow_live_devices()
         with self._swapped_in():
             return route.read(batch)
+
+    def _follow_live_devices(self) -> None:
+        """A tensor that is a plain attribute moves only when one of the user's hooks moves it."""
+        for part, state in self._states:
+            for name, live in vars(part).items():
+                if isinstance(live, Tensor) and isinstance(state.get(name), Tensor):
+                    state[name] = state[name].to(live.device)
 
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 import lightning_extend as lx
+from lightning_extend.batches import tensors_in
 from tests import tiny
 from tests.owners import SharedTrunk
 
@@ -153,3 +154,34 @@ def test_a_run_leaves_nothing_on_the_device(device, name, base, young_objects_on
     with pytest.raises(KeyError):
         failing.validate(module, rows, verbose=False)
     assert held_on(device) == before
+
+
+class Centring(SharedTrunk):
+    """Its mean is a plain attribute, which only its own hook moves."""
+
+    def __init__(self, base):
+        super().__init__(base[:-1], base[-1], nn.Linear(16, 4))
+        self.mean = torch.ones(8)
+        self.trunk.register_forward_pre_hook(self.centred)
+
+    def centred(self, layer, args):
+        return args[0] - self.mean
+
+    def on_fit_start(self):
+        self.mean = self.mean.to(self.device)
+
+
+def test_the_old_model_follows_a_tensor_that_a_hook_moves(device, base):
+    module = Centring(base)
+    before = copy.deepcopy(module).eval()
+    trainer = device.trainer(callbacks=[lx.LogitDrift(loader=ALL)])
+    trainer.fit(module, ALL)
+    module.mean = module.mean.cpu()
+    old, new = (tensors_in(tiny.run(model.eval(), X)).values() for model in (before, module))
+    largest = max(float((a - b).abs().max()) for a, b in zip(old, new, strict=True))
+    assert float(trainer.callback_metrics["drift/max"]) == pytest.approx(largest, rel=0.01)
+
+
+def test_a_freeze_says_what_to_do_about_a_tensor_that_moves_later(device, base):
+    with pytest.raises(lx.ExtendError, match="register_buffer"):
+        device.trainer(callbacks=[lx.GraphFreeze("old_head")]).fit(Centring(base), ALL)

@@ -240,6 +240,7 @@ class _Finder:
             trace = traced(self.module, entry, inputs, self.head)
             remedy = "Set io=ModelIO(model=..., inputs=...) to what should run."
             if trace.error is not None:
+                remedy = _remedy(trace.error, remedy)
                 raise ExtendError(f"{type(model).__name__} failed on a batch with {trace.error!r}. {remedy}")
             if self._lacks(trace, self.head):
                 raise ExtendError(f"{type(model).__name__} never ran {self._lacks(trace, self.head)}. {remedy}")
@@ -371,7 +372,11 @@ class _Finder:
 
 
 def _failed(error: Exception) -> ExtendError:
-    return ExtendError(
-        f"It failed on a batch, outside the Trainer's loop, with {error!r}. To call the model directly, set "
-        "io=ModelIO(inputs=...) to the inputs as the model takes them."
-    )
+    remedy = "To call the model directly, set io=ModelIO(inputs=...) to the inputs as the model takes them."
+    return ExtendError(f"It failed on a batch, outside the Trainer's loop, with {error!r}. {_remedy(error, remedy)}")
+
+
+def _remedy(error: Exception, usual: str) -> str:
+    if isinstance(error, RuntimeError) and "device" in str(error):
+        return "If a later hook moves a tensor to the device, make that tensor a buffer instead, with register_buffer."
+    return usual
