@@ -46,7 +46,7 @@ def content_keys(batches: Iterable[Any], trainer: Trainer, stage: Stage, epoch: 
     """The keys of the first batches. Every call has the same random numbers, so augmentation changes no key."""
     random_numbers = OwnRandomNumbers(trainer, seed=0)
     fallbacks = Fallbacks()
-    first_batches = islice(from_shared_workers(batches, trainer, seed=0), MOST_COMPARED)
+    first_batches = islice(from_shared_workers(batches, trainer), MOST_COMPARED)
     keys = (content_key(batch, fallbacks) for batch in first_batches)
     while True:
         with random_numbers, in_stage(trainer, stage, epoch):
