@@ -116,8 +116,8 @@ def is_scripted(module: nn.Module) -> bool:
 
 def is_exporting() -> bool:
     """Whether ``torch.export`` is tracing. torch 2.6 shows that only under ``strict=False``."""
-    if hasattr(torch.compiler, "is_exporting"):
-        return torch.compiler.is_exporting()
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag  # In torch 2.9, the public function says yes under ``compile`` too.
     return torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
 
 

@@ -27,6 +27,7 @@ from ..torch_internals import forget_example_inputs
 from .job import NATIVE, Job
 
 Runner = Callable[[Inputs], list[Tensor]]
+TORCH_FOR_ANY_GRAPH = "2.9"  # An older one exports simple models, but fails on some extensions.
 
 
 def export(job: Job, format: Literal["native", "program", "onnx"] = "native") -> None:
@@ -40,7 +41,9 @@ def export(job: Job, format: Literal["native", "program", "onnx"] = "native") ->
     with _replacing(job.output / format) as folder:
         if format != NATIVE:
             model = module.export()
-            _save_graph(model, module.io, _examples(job, module), folder, onnx=format == "onnx")
+            examples = _examples(job, module)
+            with _advising_a_newer_torch():
+                _save_graph(model, module.io, examples, folder, onnx=format == "onnx")
         elif isinstance(module, AddClasses):
             model = module.export(native=True)
             _save_native(model, folder)
@@ -177,6 +180,23 @@ def _as_onnx(program: Any, folder: Path, inputs: list[str], outputs: list[str]) 
         return [torch.from_numpy(array) for array in session.run(None, feed)]
 
     return run
+
+
+@contextmanager
+def _advising_a_newer_torch() -> Iterator[None]:
+    """The exporters and ONNX Runtime raise errors of many kinds, and none says that an upgrade would help."""
+    try:
+        yield
+    except (ModuleNotFoundError, OSError):
+        raise
+    except Exception as error:
+        if torch.__version__ >= TORCH_FOR_ANY_GRAPH:
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        raise ExtendError(
+            f"torch {torch.__version__} could not export this model as a graph. Export it with torch "
+            f"{TORCH_FOR_ANY_GRAPH} or later; the saved extension needs no new fit.\n{type(error).__name__}: {reason}"
+        ) from error
 
 
 @contextmanager

@@ -256,6 +256,32 @@ def test_onnx_without_its_runtime_is_a_message(monkeypatch, capsys):
     assert ("--format program" in message) == (sys.version_info >= (3, 15))
 
 
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.abs().sum() > 0 else -x)
+
+
+def untraceable() -> nn.Module:
+    return nn.Sequential(Branching(8, 8), tiny.mlp())
+
+
+@pytest.mark.parametrize("release", ["2.8.0", "2.10.0"])
+def test_a_failed_graph_export_blames_only_an_old_torch(release, monkeypatch, capsys):
+    arguments = {"base": "tests.cli.test_cli.untraceable", "outputs": 3, "task": "multiclass"}
+    config = {"model": {"class_path": "lightning_extend.AddOutput", "init_args": arguments}}
+    config |= {"data": "tests.cli.test_cli.Blobs", "trainer": {"max_epochs": 1, "accelerator": "cpu"}}
+    assert run("fit", config) == 0
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(release))
+    L.seed_everything(0)
+    if release == "2.8.0":
+        assert run("export", config, "--format=program") == 2
+        assert "torch 2.9 or later" in capsys.readouterr().err
+    else:
+        with pytest.raises(RuntimeError, match="data-dependent"):
+            run("export", config, "--format=program")
+    assert not Path("runs/job/program").exists()
+
+
 def test_growth_from_yaml():
     layer = {"base": "tests.cli.test_cli.mlp", "after": "2", "force": True}
     config = {

@@ -105,7 +105,7 @@ def test_it_exports_and_compiles_with_any_batch_and_length():
     )
     torch.testing.assert_close(program.module()(*other), wanted)
     torch.testing.assert_close(torch.compile(model, fullgraph=COMPILES_ONE_GRAPH, backend="eager")(*other), wanted)
-    onnxruntime = import_onnxruntime()
+    onnxruntime = import_onnxruntime(any_extension=True)
     proto = torch.onnx.export(program, verbose=False, optimize=False).model_proto
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     (found,) = session.run(None, {i.name: x.numpy() for i, x in zip(session.get_inputs(), other, strict=True)})

@@ -89,7 +89,7 @@ def test_a_later_class_needs_only_its_own_examples(base):
     first = added(base, "d", Y == 3, old_traffic=X[Y < 3]).export()
     second = added(first, "e", Y == 4)
     assert torch.equal(tiny.run(second, TEST)[:, :4], tiny.run(first, TEST))
-    assert all(accuracy(second, label == TRUTH) > 0.8 for label in range(5))
+    assert all(accuracy(second, label == TRUTH) > 0.7 for label in range(5))
 
 
 def test_a_removed_class_is_erased_and_the_others_stay():

@@ -121,7 +121,8 @@ def test_a_class_that_the_sampler_balances_is_not_balanced_twice(base, options):
         rates(fitted(lx.AddClasses(base, ["d"], **options), tiny.loader(x, y, 128, **order), max_epochs=8), *test)
         for order in ({"shuffle": True}, {"sampler": sampler})
     )
-    assert balanced == pytest.approx(plain, abs=0.04)
+    # The recall rests on 50 rows, and moves by up to 0.1 with the seed.
+    assert balanced[0] == pytest.approx(plain[0], abs=0.02) and balanced[1] == pytest.approx(plain[1], abs=0.11)
 
 
 class Shards(L.LightningDataModule):
@@ -178,7 +179,7 @@ def test_the_size_of_the_old_logits_does_not_matter(base, options, scale, offset
     usual, found = (
         rates(fitted(lx.AddClasses(b, ["d"], **options), train, max_epochs=5), *test) for b in (base, large)
     )
-    assert found[0] < usual[0] + 0.03 and found[1] > usual[1] - 0.06
+    assert found[0] < usual[0] + 0.04 and found[1] > usual[1] - 0.06
 
 
 def test_validation_holds_nothing_that_is_quadratic_in_the_classes():

@@ -17,6 +17,7 @@ from lightning_extend.model.behaviour import check_behaviour, describe_behaviour
 from lightning_extend.model.witness import make_inputs, uniform
 from lightning_extend.torch_internals import TorchDispatchMode
 from tests import tiny
+from tests.versions import SWITCHES_ATTENTION
 
 
 def described(model, x, taps=()):
@@ -159,7 +160,7 @@ def test_other_rounding_is_accepted(family, caplog):
         rounded = described(model, x)
     assert rounded["sketches"] != description["sketches"]
     check_behaviour(model, rounded)
-    if family == "bert":
+    if family == "bert" and SWITCHES_ATTENTION:
         model.set_attn_implementation("eager")
         check_behaviour(model, description)
     assert not caplog.messages

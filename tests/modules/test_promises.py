@@ -6,7 +6,7 @@ import warnings
 import lightning as L
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import callbacks
 from torch import nn
@@ -177,6 +177,9 @@ BLOCKS = [
 def test_random_networks_keep_their_outputs(blocks, extension, classes, rows, training):
     torch.manual_seed(0)
     base = nn.Sequential(nn.Linear(8, 8), *(block() for block in blocks), nn.Linear(8, classes)).train(training)
+    in_place = sum(isinstance(layer, nn.LeakyReLU) for layer in base)
+    assume(in_place < 2)  # torch cannot go back through two in a row.
+    assume(not (in_place and isinstance(extension, lx.Adapter)))  # By default it adapts no layer that is overwritten.
     before, x = copy.deepcopy(base.state_dict()), torch.randn(rows, 8)
     decaying = lambda parameters: torch.optim.AdamW(parameters, 0.1, weight_decay=0.5)  # noqa: E731
     module = lx.AddClasses(base, ["new"], extension=extension, optimizer=decaying)

@@ -183,7 +183,9 @@ def test_logistic_fits_each_target_on_the_rows_that_have_it():
 def test_logistic_without_a_bias():
     x, y = problem()
     layer = fit_logistic(x, (y == 1).float(), 0.01, bias=False)
-    expected = logistic_regression(0.01 * len(x), fit_intercept=False, tol=1e-9).fit(x.double(), y == 1)
+    expected = logistic_regression(0.01 * len(x), fit_intercept=False, solver="newton-cg", tol=1e-9).fit(
+        x.double(), y == 1
+    )
     torch.testing.assert_close(layer(x)[:, 0], torch.tensor(expected.decision_function(x)).float(), atol=1e-2, rtol=0)
 
 
