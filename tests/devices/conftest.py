@@ -32,7 +32,9 @@ CHOICES = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
+    """It comes first wherever pytest starts, so that a test has one name in both processes."""
     if "device" in metafunc.fixturenames:
         choice = metafunc.config.getoption("--device") or "simulated"
         metafunc.parametrize("device", CHOICES[choice], ids=str, indirect=True)
