@@ -14,6 +14,9 @@ from torch import nn
 from ..errors import ExtendError, listing, nearest
 from ..modules.loading import load
 
+# The torchvision models that are built otherwise for their published weights, with the prefix of their extra heads.
+AUXILIARY_HEADS = {"googlenet": "aux1.", "inception_v3": "AuxLogits."}
+
 
 def timm_model(name: str, state_dict: str | None = None, num_classes: int | None = None) -> nn.Module:
     """A trained timm model.
@@ -28,11 +31,15 @@ def timm_model(name: str, state_dict: str | None = None, num_classes: int | None
     _check_width(state_dict, num_classes)
     with _loading(name):
         model = timm.create_model(_timm_name(name), pretrained=state_dict is None, num_classes=num_classes)
-    return _with_weights(model, state_dict)
+    return _with_weights(model, _read_weights(state_dict), state_dict)
 
 
 def torchvision_model(
-    name: str, weights: str = "DEFAULT", state_dict: str | None = None, num_classes: int | None = None
+    name: str,
+    weights: str = "DEFAULT",
+    state_dict: str | None = None,
+    num_classes: int | None = None,
+    transform_input: bool | None = None,
 ) -> nn.Module:
     """A trained torchvision model, which remembers its preprocessing and class names.
 
@@ -41,6 +48,7 @@ def torchvision_model(
         weights: The published weights. With state_dict, only their preprocessing is used.
         state_dict: A file of your own weights for that architecture.
         num_classes: The number of classes in state_dict.
+        transform_input: For googlenet and inception_v3 with state_dict, which does not record it.
     """
     from torchvision import models
 
@@ -50,14 +58,31 @@ def torchvision_model(
     published = models.get_model_weights(name).__members__
     if weights not in published:
         raise ExtendError(f"torchvision's {name} has no weights {weights!r}. Use one of {listing(published)}.")
+    _check_transform_input(name, state_dict, transform_input)
+    state = _read_weights(state_dict)
+    options: dict[str, Any] = {} if num_classes is None else {"num_classes": num_classes}
+    if state is not None and name in AUXILIARY_HEADS:
+        has_heads = any(key.startswith(AUXILIARY_HEADS[name]) for key in state)
+        options |= {"transform_input": transform_input, "aux_logits": has_heads, "init_weights": False}
     with _loading(name):
-        if state_dict is None:
+        if state is None:
             model = models.get_model(name, weights=published[weights])
             model.class_names = list(published[weights].meta["categories"])
         else:
-            model = models.get_model(name, **({} if num_classes is None else {"num_classes": num_classes}))
+            model = models.get_model(name, **options)
     model.pretrained_weights = published[weights]
-    return _with_weights(model, state_dict)
+    return _with_weights(model, state, state_dict)
+
+
+def _check_transform_input(name: str, state_dict: str | None, transform_input: bool | None) -> None:
+    is_needed = name in AUXILIARY_HEADS and state_dict is not None
+    if is_needed and transform_input is None:
+        raise ExtendError(
+            f"{name} may rescale its inputs, and a state dict does not record whether it does. Set transform_input: "
+            "true if your model started from torchvision's published weights, and false if it started from none."
+        )
+    if transform_input is not None and not is_needed:
+        raise ExtendError(f"transform_input is only for {listing(AUXILIARY_HEADS)} with a state_dict. Leave it out.")
 
 
 def transformers_model(name: str) -> nn.Module:
@@ -80,7 +105,16 @@ def transformers_model(name: str) -> nn.Module:
             f"{name!r} has no weights for {listing(sorted(found['missing_keys']))}, so they would be random. "
             "Give a model that was trained and saved whole."
         )
+    if model.main_input_name == "pixel_values" and model.dtype != torch.float32:
+        model.register_forward_pre_hook(_cast_pixels, with_kwargs=True)
     return model
+
+
+def _cast_pixels(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """As ``pipeline()`` does. Transformers 5 keeps a checkpoint's dtype, and an image processor gives float32."""
+    if args:
+        return (args[0].to(model.dtype), *args[1:]), kwargs
+    return args, kwargs | {"pixel_values": kwargs["pixel_values"].to(model.dtype)}
 
 
 def extended_model(base: nn.Module, extensions: list[str]) -> nn.Module:
@@ -117,9 +151,15 @@ def _check_width(state_dict: str | None, num_classes: int | None) -> None:
         raise ExtendError("num_classes without state_dict would give an untrained classifier. Give both, or neither.")
 
 
-def _with_weights(model: nn.Module, path: str | None) -> nn.Module:
-    if path is not None:
-        with _loading(path):
-            state = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+def _read_weights(path: str | None) -> dict[str, Any] | None:
+    if path is None:
+        return None
+    with _loading(path):
+        return load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+
+
+def _with_weights(model: nn.Module, state: dict[str, Any] | None, path: str | None) -> nn.Module:
+    if state is not None:
+        with _loading(str(path)):
             model.load_state_dict(state)
     return model.eval()

@@ -17,17 +17,29 @@ Transform = Callable[[Image.Image], Tensor]
 def find_attribute(model: nn.Module, name: str) -> Any:
     """The attribute of the outermost module that has it, as a base may sit inside wrappers and earlier additions."""
     for module in model.modules():
-        if value := getattr(module, name, None):
+        value = getattr(module, name, None)
+        if isinstance(value, Tensor) or value:
             return value
     return None
 
 
-def load_processor(source: str) -> Any:
-    """The tokenizer or image processor of a Transformers model."""
-    from transformers import AutoProcessor
+def token_positions(model: nn.Module) -> int | None:
+    """How many tokens the model has a position for. RoBERTa and its kin count from after the padding token's id."""
+    positions = getattr(find_attribute(model, "config"), "max_position_embeddings", None)
+    table = find_attribute(model, "position_embeddings")
+    if positions is not None and isinstance(table, nn.Embedding) and table.padding_idx is not None:
+        return positions - table.padding_idx - 1
+    return positions
 
+
+def load_processor(source: str, for_text: bool = False) -> Any:
+    """The tokenizer or image processor of a Transformers model."""
+    from transformers import AutoProcessor, AutoTokenizer
+
+    # In Transformers 4, AutoProcessor cannot open a folder that holds a tokenizer alone.
+    kind = AutoTokenizer if for_text else AutoProcessor
     try:
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        processor = kind.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ExtendError(f"Cannot load a tokenizer or image processor from {source!r}: {error}") from None
     # Without its files, Transformers builds a tokenizer that reads every word as unknown.

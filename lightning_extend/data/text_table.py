@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..errors import ExtendError
 from ..logs import Fallbacks
 from .files import Encoder, Example, FileData
-from .preprocessing import find_attribute, load_processor
+from .preprocessing import find_attribute, load_processor, token_positions
 from .rows import Row
 
 MAX_TOKENS = 2**20
@@ -47,7 +47,7 @@ class TextTable(FileData):
         source = self.tokenizer or find_attribute(model, "name_or_path")
         if not source:
             raise ExtendError("The model does not record its tokenizer. Set tokenizer= to its name or folder.")
-        tokenizer = load_processor(source)
+        tokenizer = load_processor(source, for_text=True)
         if getattr(tokenizer, "pad_token", None) is None:
             raise ExtendError(f"{source!r} has no tokenizer with a pad_token. Save one, and set tokenizer= to it.")
         longest = _longest_text(model, tokenizer)
@@ -63,8 +63,7 @@ class TextTable(FileData):
 
 def _longest_text(model: nn.Module, tokenizer: Any) -> int:
     """In tokens. A model or tokenizer that has no limit records None, -1 or a huge number."""
-    positions = getattr(find_attribute(model, "config"), "max_position_embeddings", None)
-    limits = (positions, tokenizer.model_max_length, MAX_TOKENS)
+    limits = (token_positions(model), tokenizer.model_max_length, MAX_TOKENS)
     return min(limit for limit in limits if limit is not None and limit > 0)
 
 

@@ -14,6 +14,7 @@ from ..graph.modes import device_of, evaluating, private_copy
 from ..graph.noise import repeatable_kernels
 from ..graph.survey import Survey
 from ..graph.taps import INPUT
+from ..tasks import task_named
 from .addition import Addition
 from .extended import ExtendedModel
 from .names import class_names_of
@@ -97,6 +98,9 @@ def merge(model: ExtendedModel) -> nn.Module:
         kept = [addition.layout.classes.index(name) for name in addition.class_names]
         _append_rows(copied.final_layer, weight[kept], bias[kept])
     _relabel(copied.base, len(copied.class_names), copied.class_names)
+    are_labels = any(not task_named(addition.layout.task).competes for addition in model.additions)
+    if are_labels and hasattr(getattr(copied.base, "config", None), "problem_type"):
+        copied.base.config.problem_type = "multi_label_classification"  # Otherwise pipeline() takes a softmax.
     return copied.base
 
 

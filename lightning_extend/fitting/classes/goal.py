@@ -123,11 +123,21 @@ class ClassGoal(AdditionGoal):
         return built
 
     def draft(self, state: ModelState, data: TrainingData) -> ModelState:
+        self._check_problem_type(state.original)
         draft = self.with_classifier_input(super().draft(state, data))
         containment = draft.addition.containment
         if containment is not None and containment.relative:
             draft.fitted = False  # Its rows give leads and not logits, so gradient steps cannot go on from them.
         return draft
+
+    def _check_problem_type(self, original: ExtendedModel) -> None:
+        """A Transformers config says whether ``pipeline()`` serves the scores through a softmax."""
+        problem = getattr(getattr(original.base, "config", None), "problem_type", None)
+        if self.task.competes and original.base_names != [] and problem in ("multi_label_classification", "regression"):
+            raise ExtendError(
+                f"The base's config has problem_type={problem!r}, so its scores share no softmax that a class could "
+                "join. For labels set task='multilabel', and for values use AddOutput. If the config is wrong, mend it."
+            )
 
     def with_classifier_input(self, state: ModelState) -> ModelState:
         """Formats 1 and 2 do not say what the classifier reads unless there is containment, and a fit must know."""
