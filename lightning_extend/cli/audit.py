@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..analysis.audit import audit_labels
 from ..data.files import FileData
-from ..data.rows import AUDIT_COLUMNS
+from ..data.reviews import AUDIT_COLUMNS
 from ..data.tables import create_table, write_rows
 from ..errors import ExtendError, listing
 from ..modules.add_classes import AddClasses
@@ -15,7 +15,7 @@ SHOWN_CHARACTERS = 2000
 
 
 def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | None = None) -> None:
-    """Ranks the old-class rows by how likely they are to be of a new class. It never changes the data.
+    """Ranks the old-class rows of train, val and test by how likely they are to be of a new class.
 
     Args:
         new_class: The class to look for, if the config adds several. Its rows in train are the known examples.
@@ -56,8 +56,11 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
         for score, row in ranked:
             shown = row.content[:SHOWN_CHARACTERS]
             write_rows(file, [[row.id, round(score, 4), row.labels[0], "", shown, row.checksum]])
+    tested = {row.id for row in data.rows("test")} if data.sources["test"] else set()
     print(
         f"Wrote {table}: the {len(ranked):,} of {len(history):,} old rows most like the {len(known):,} known ones.\n"
         f"From the top, type {new_class!r} under corrected_label where it is right; stop when such rows run out.\n"
         f"Then set the data's corrections to that file."
     )
+    if count := sum(row.id in tested for _, row in ranked):
+        print(f"The table holds {count:,} rows of test. Correcting those changes what compare measures.")

@@ -69,7 +69,11 @@ def compare(
     result = compare_models(old, new, loader, traffic=traffic, class_names=names, task=class_task.name, io=io)
     show(result)
     failures = result.failures(**limits or {})
-    job.write_json("compare.json", result.to_dict() | {"limits": limits or {}, "failures": failures})
+    corrected = data.corrected_count(split) if isinstance(data, FileData) else 0
+    if corrected:
+        print(f"These figures rest on {corrected:,} corrected rows of {split}, and not on its files' labels alone.")
+    verdict = {"limits": limits or {}, "failures": failures, "corrected_rows": corrected}
+    job.write_json("compare.json", result.to_dict() | verdict)
     for failure in failures:
         print(f"FAILED: {printable(failure)}", file=sys.stderr)
     if limits and not failures:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -22,7 +23,8 @@ from ..modules.base import ExtendModule
 from ..tasks import MULTICLASS, TASKS, Task
 from ..tasks.task import RowTarget
 from .labels import Classes, LabelReader
-from .rows import MAX_PROBLEMS, Row, corrected, held_out, read_corrections, refuse
+from .reviews import Review
+from .rows import MAX_PROBLEMS, Row, held_out, refuse
 from .tables import TableReader, inert, place
 
 Sources = list[dict[str, str] | str] | str | Path | None
@@ -88,6 +90,7 @@ class FileData(LightningDataModule):
         self.val_fraction, self.seed, self.batch_size, self.num_workers = val_fraction, seed, batch_size, num_workers
         self.reader = TableReader(encoding, quoted)
         self._rows: dict[str, list[Row]] = {}
+        self._relabelled: dict[str, set[str]] = {}
         self._content_keys: dict[str, set[int]] = {}
         self._examples: dict[str, list[Example]] = {}
 
@@ -199,11 +202,25 @@ class FileData(LightningDataModule):
         takes_old_traffic = self.task.competes and not isinstance(self.module, AddOutput)
         return takes_old_traffic and classes.is_none(row.labels[0])
 
+    def corrected_count(self, split: str) -> int:
+        """How many of the rows that serve as train, val or test have another label than their files give them."""
+        if not self.sources["corrections"]:
+            return 0
+        ids = {row.id for row, _ in self.examples(split) + self.classless(split)}
+        return len(ids & self._relabelled[split if self.sources[split] else "train"])
+
     def _corrected(self, split: str) -> list[Row]:
-        corrections = read_corrections([path for path, _ in self.sources["corrections"]], TableReader())
-        rows = [corrected(row, corrections) for row in self.rows(split)]
+        review, classes = Review(path for path, _ in self.sources["corrections"]), self.classes()
+        given = self.rows(split)
+        rows = [review.corrected(row) for row in given]
+        review.check_label_column(given, classes)
         if split == "train":
-            self._check_ids(corrections)
+            self._check_ids(review.corrections())
+        if self.sources["corrections"] and split not in self._relabelled:
+            edits = [(old, new) for old, new in zip(given, rows, strict=True) if old.labels != new.labels]
+            self._relabelled[split] = {old.id for old, new in edits if not classes.same(old.labels[0], new.labels[0])}
+            count = len(self._relabelled[split])
+            rank_zero_only(print)(f"Corrections changed the label of {count:,} of the {len(rows):,} rows of {split}.")
         return rows
 
     @property

@@ -26,7 +26,7 @@ class Classes:
     """
 
     def __init__(self, names: Sequence[str], numbered: int, label_map: Mapping[str, str | int | None]) -> None:
-        self.names = list(names)
+        self.names, self.first_new = list(names), numbered
         # Where a name is itself a number, an id could be taken for it.
         ids_are_ambiguous = any(name.isdecimal() and int(name) != index for index, name in enumerate(names))
         self.numbered = 0 if ids_are_ambiguous else numbered
@@ -43,6 +43,21 @@ class Classes:
     def is_none(self, label: str) -> bool:
         """Whether rows with this label belong to no class."""
         return self.label_map.get(plain(label), label) is None
+
+    def is_new(self, label: str) -> bool:
+        found = self._meaning(label)
+        return isinstance(found, int) and found >= self.first_new
+
+    def same(self, label: str, other: str) -> bool:
+        """Whether two labels are spellings of one class."""
+        return self._meaning(label) == self._meaning(other)
+
+    def _meaning(self, label: str) -> int | str:
+        """A label's class id. One that names no class stands for itself, and is refused when its row is read."""
+        try:
+            return self.find(label)
+        except ExtendError:
+            return plain(label)
 
     def find(self, label: str, ids: bool = True) -> int:
         meant = self.label_map.get(plain(label), label)

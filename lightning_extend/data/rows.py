@@ -1,20 +1,18 @@
-"""Examples as the files hold them: their corrections, and the validation split."""
+"""Examples as the files hold them, and the validation split."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from ..errors import ExtendError
-from .tables import TableReader, inert, place
 
 if TYPE_CHECKING:  # Tables are read without torch, which the tasks would import.
     from ..tasks import Task
     from ..tasks.task import RowTarget
 
-AUDIT_COLUMNS = ("id", "score", "label", "corrected_label", "content", "checksum")
 MAX_PROBLEMS = 10  # One error names at most this many.
 
 
@@ -42,39 +40,11 @@ class Row(NamedTuple):
         return f"x{xxh3_64_intdigest(self.content.encode(errors='replace')) % 2**32:08x}"
 
 
-class Correction(NamedTuple):
-    where: str
-    label: str
-    checksum: str
-
-
 def refuse(problems: Sequence[str], limit: int = MAX_PROBLEMS) -> None:
     """Names many faults at once, so that fixing a file does not take a run for each."""
     if problems:
         more = [f"... and {len(problems) - limit} more."] if len(problems) > limit else []
         raise ExtendError("\n".join([*problems[:limit], *more]))
-
-
-def read_corrections(paths: Iterable[Path], reader: TableReader) -> dict[str, Correction]:
-    """The filled rows of reviewed audit tables, by row id. A later table overrides an earlier one."""
-    return {
-        str(inert(row_id)): Correction(place(path, line), label, checksum)
-        for path in paths
-        for line, (row_id, label, checksum) in reader.read(path, ["id", "corrected_label"], ["checksum"])
-        if label
-    }
-
-
-def corrected(row: Row, corrections: dict[str, Correction]) -> Row:
-    correction = corrections.get(str(inert(row.id))) if corrections else None
-    if correction is None:
-        return row
-    if correction.checksum not in ("", row.checksum):
-        raise ExtendError(
-            f"{correction.where}: the row {row.id!r} is not the one that was audited, so its file has changed since. "
-            "Restore the file, or audit it again; with id_column=, corrections outlast such edits."
-        )
-    return row._replace(labels=(correction.label,), where=correction.where, takes_ids=True)
 
 
 def held_out(
