@@ -54,7 +54,7 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
     ranked = sorted(zip(scores, (row for row, _ in history), strict=True), key=lambda pair: -pair[0])[:top]
     with create_table(table, AUDIT_COLUMNS) as file:
         for score, row in ranked:
-            shown = row.content[:SHOWN_CHARACTERS]
+            shown = "\n".join(text[:SHOWN_CHARACTERS] for text in (row.content, row.pair) if text)
             write_rows(file, [[row.id, round(score, 4), row.labels[0], "", shown, row.checksum]])
     tested = {row.id for row in data.rows("test")} if data.sources["test"] else set()
     print(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -22,12 +22,17 @@ from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
 from ..tasks import MULTICLASS, TASKS, Task
 from ..tasks.task import RowTarget
+from .containers import read_table
 from .labels import Classes, LabelReader
 from .reviews import Review
 from .rows import MAX_PROBLEMS, Row, held_out, refuse
-from .tables import TableReader, inert, place
+from .sources import Source, sources_of
+from .tables import Columns, TableReader, inert
 
-Sources = list[dict[str, str] | str] | str | Path | None
+if TYPE_CHECKING:  # Python may also pass a DataFrame or a Dataset, whose libraries are optional.
+    Sources = Any
+else:  # The command's parser reads this.
+    Sources = list[dict[str, str | list[str]] | str] | str | Path | None
 Example = tuple[Row, RowTarget | None]
 Encoder = Callable[[Sequence[Row]], dict[str, Tensor]]
 LABELLED = ("train", "val", "test")
@@ -36,7 +41,8 @@ LABELLED = ("train", "val", "test")
 class FileData(LightningDataModule):
     """The base of ``ImageFolder`` and ``TextTable``. A batch maps the model's inputs, ``labels`` and ``id``."""
 
-    content_column: str
+    content_columns: list[str]
+    holds_texts = False
 
     def __init__(
         self,
@@ -47,8 +53,8 @@ class FileData(LightningDataModule):
         *,
         old_traffic: Sources = None,
         corrections: Sources = None,
-        label_column: list[str] | str = "label",
-        id_column: str | None = None,
+        label_column: list[str | int] | str | int = "label",
+        id_column: str | int | None = None,
         label_map: dict[Any, str | int | None] | None = None,
         class_names: list[str] | None = None,
         val_fraction: float = 0.2,
@@ -57,8 +63,9 @@ class FileData(LightningDataModule):
         num_workers: int = 0,
         encoding: str = "utf-8-sig",
         quoted: bool = True,
+        header: bool = True,
     ) -> None:
-        """Each split is a path or a list of them. In a list, ``{path: ..., label: ...}`` labels all of one source.
+        """Each split is a source or a list of them. In a list, ``{path: ..., label: ...}`` labels all of one source.
 
         Args:
             train: Labelled examples of the old and the new classes.
@@ -78,17 +85,19 @@ class FileData(LightningDataModule):
             num_workers: Processes that prepare batches.
             encoding: The tables' text encoding.
             quoted: False if double quotes are plain text in the tables, as in many TSV files.
+            header: False if the tables have none. The *_column options are then positions, from 0.
         """
         super().__init__()
         if not 0 <= val_fraction < 1 or batch_size < 1 or num_workers < 0:
             raise ExtendError("val_fraction must be from 0 to below 1, batch_size 1 or more, num_workers 0 or more.")
         given = {"train": train, "val": val, "test": test, "predict": predict}
         given |= {"old_traffic": old_traffic, "corrections": corrections}
-        self.sources = {split: _sources(sources) for split, sources in given.items()}
-        self.label_columns = [label_column] if isinstance(label_column, str) else list(label_column)
-        self.id_column, self.label_map, self.class_names = id_column, label_map or {}, class_names
+        self.sources = {split: sources_of(split, sources, self.holds_texts) for split, sources in given.items()}
+        self.label_columns = column_names(label_column)
+        self.id_column = None if id_column is None else str(id_column)
+        self.label_map, self.class_names = label_map or {}, class_names
         self.val_fraction, self.seed, self.batch_size, self.num_workers = val_fraction, seed, batch_size, num_workers
-        self.reader = TableReader(encoding, quoted)
+        self.reader = TableReader(encoding, quoted, header)
         self._rows: dict[str, list[Row]] = {}
         self._relabelled: dict[str, set[str]] = {}
         self._content_keys: dict[str, set[int]] = {}
@@ -105,18 +114,26 @@ class FileData(LightningDataModule):
         """The order that is quickest to run in."""
         return examples
 
-    def read(self, path: Path, labelled: bool) -> list[Row]:
-        columns = [self.content_column, *(self.label_columns if labelled else ())]
-        table = self.reader.read(path, columns + ([self.id_column] if self.id_column else []))
+    def read(self, source: Source, labelled: bool) -> list[Row]:
+        contents, labels = self.content_columns, self.label_columns if labelled else []
+        # A bare list of texts has no column of ids, so its rows go by their positions.
+        ids = [self.id_column] if self.id_column and not isinstance(source.data, list) else []
+        names = [*contents, *labels, *ids]
+        if not self.reader.header and (named := [name for name in names if not name.isdecimal()]):
+            raise ExtendError(
+                f"With header=False no column is named {listing(named)}. Give *_column positions, from 0."
+            )
+        columns = Columns(names, labels=labels, is_one_text=self.holds_texts and len(names) == 1)
+        table = read_table(source, columns, self.reader)
         rows, empty = [], []
-        for line, cells in table:
-            row_id = cells.pop() if self.id_column else f"{path.as_posix()}:{line}"
-            row = Row(row_id, place(path, line), cells[0], tuple(cells[1:]))
+        for number, cells in table.rows:
+            row_id = cells[-1] if ids else f"{source.name}:{number}"
+            row_labels = tuple(cells[len(contents) :][: len(labels)])
+            row = Row(row_id, table.place(number), cells[0], row_labels, pair=cells[1] if len(contents) > 1 else None)
             rows.append(row)
-            if not row.content:
-                empty.append((row, self.content_column))
-            elif not row.id:
-                empty.append((row, str(self.id_column)))
+            empty += [(row, column) for column, cell in zip(contents, cells, strict=False) if not cell]
+            if not row.id:
+                empty.append((row, ids[0]))
         refuse([f"{row.where}: {column!r} is empty. Fill it in, or delete the row." for row, column in empty])
         return rows
 
@@ -141,9 +158,9 @@ class FileData(LightningDataModule):
             if not self.sources[split]:
                 raise ExtendError(f"There is no {split} data. Set {split}= on the data module.")
             rows: list[Row] = []
-            for path, label in self.sources[split]:
-                found = self.read(path, split in LABELLED and label is None)
-                rows += found if label is None else [row._replace(labels=(label,)) for row in found]
+            for source in self.sources[split]:
+                found = self.read(source, split in LABELLED and source.label is None)
+                rows += found if source.label is None else [row._replace(labels=(source.label,)) for row in found]
             if repeated := [name for name, count in Counter(row.id for row in rows).items() if count > 1]:
                 raise ExtendError(f"{split}= holds {listing(repeated, 3)} twice. List a file once; keep ids unique.")
             self.check(rows)
@@ -174,7 +191,9 @@ class FileData(LightningDataModule):
     def labelled(self, split: str) -> list[Example]:
         """Every row in a split's files that belongs to a class, corrected, with its target."""
         classes = self.classes()
-        readers = {ids: LabelReader(self.task, self.label_columns, classes, ids) for ids in (True, False)}
+        # A position must not be taken for the name of an output, which may be a number too.
+        columns = self.label_columns if self.reader.header else [f"column {name}" for name in self.label_columns]
+        readers = {ids: LabelReader(self.task, columns, classes, ids) for ids in (True, False)}
         examples: list[Example] = []
         problems: dict[tuple[str, ...], str] = {}  # One for each wrong label, however many rows have it.
         for row in self._corrected(split):
@@ -210,7 +229,7 @@ class FileData(LightningDataModule):
         return len(ids & self._relabelled[split if self.sources[split] else "train"])
 
     def _corrected(self, split: str) -> list[Row]:
-        review, classes = Review(path for path, _ in self.sources["corrections"]), self.classes()
+        review, classes = Review(self.sources["corrections"]), self.classes()
         given = self.rows(split)
         rows = [review.corrected(row) for row in given]
         review.check_label_column(given, classes)
@@ -305,17 +324,8 @@ class FileData(LightningDataModule):
         return examples
 
 
-def _sources(sources: Any) -> list[tuple[Path, str | None]]:
-    """Each source's path, and its label if it has one for all its rows."""
-    if isinstance(sources, str | Path | dict):
-        sources = [sources]
-    found = []
-    for source in sources or []:
-        if isinstance(source, dict) and set(source) != {"path", "label"}:
-            raise ExtendError(f"A source has the keys {listing(source)}. Give a path, or {{path: ..., label: ...}}.")
-        path, label = (source["path"], source["label"]) if isinstance(source, dict) else (source, None)
-        found.append((Path(path).expanduser(), label))
-    return found
+def column_names(given: Sequence[str | int] | str | int) -> list[str]:
+    return [str(given)] if isinstance(given, str | int) else [str(name) for name in given]
 
 
 def _numbered(count: int) -> list[str]:

@@ -14,6 +14,7 @@ from . import images
 from .files import Encoder, FileData
 from .preprocessing import Transform, own_transform, plain_transform
 from .rows import Row, refuse
+from .sources import Source, has_table_suffix
 
 
 class ImageFolder(FileData):
@@ -25,7 +26,7 @@ class ImageFolder(FileData):
     def __init__(
         self,
         *args: Any,
-        path_column: str = "path",
+        path_column: str | int = "path",
         image_size: int | None = None,
         mean: list[float] | None = None,
         std: list[float] | None = None,
@@ -41,7 +42,7 @@ class ImageFolder(FileData):
             transform: Your own preprocessing, from an RGB Pillow image to a tensor.
         """
         super().__init__(*args, **kwargs)
-        self.content_column = path_column
+        self.content_columns = [str(path_column)]
         self.transform = transform
         if image_size is None and mean is None and std is None:
             return
@@ -55,10 +56,13 @@ class ImageFolder(FileData):
     def encoder(self, model: nn.Module) -> Encoder:
         return partial(_pixels, self.transform or own_transform(model))
 
-    def read(self, path: Path, labelled: bool) -> list[Row]:
-        if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            rows = super().read(path, labelled)
-            return [row._replace(root=path.parent, content=row.content.replace("\\", "/")) for row in rows]
+    def read(self, source: Source, labelled: bool) -> list[Row]:
+        path = source.data
+        in_memory = not isinstance(path, Path)
+        if in_memory or (path.is_file() and has_table_suffix(path.name)):
+            root = Path() if in_memory else path.parent
+            rows = super().read(source, labelled)
+            return [row._replace(root=root, content=row.content.replace("\\", "/")) for row in rows]
         if not path.is_dir():
             raise ExtendError(f"{str(path)!r} is no folder or table. Give a folder of images, unpacked, or a CSV file.")
         files = list(images.image_files(path))

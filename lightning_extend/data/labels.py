@@ -28,7 +28,7 @@ class Classes:
     def __init__(self, names: Sequence[str], numbered: int, label_map: Mapping[str, str | int | None]) -> None:
         self.names, self.first_new = list(names), numbered
         # Where a name is itself a number, an id could be taken for it.
-        ids_are_ambiguous = any(name.isdecimal() and int(name) != index for index, name in enumerate(names))
+        ids_are_ambiguous = any(name.isdecimal() and int(name) != i for i, name in enumerate(map(_spelling, names)))
         self.numbered = 0 if ids_are_ambiguous else numbered
         self.label_map = _by_plain_label(label_map)
         self.exact: dict[str, list[int]] = defaultdict(list)
@@ -36,13 +36,13 @@ class Classes:
         self.synonyms: dict[str, list[int]] = defaultdict(list)
         for index, name in enumerate(names):
             self.exact[name].append(index)
-            self.loose[plain(name)].append(index)
+            self.loose[_spelling(name)].append(index)
             for synonym in {plain(part) for part in name.split(",")}:
                 self.synonyms[synonym].append(index)
 
     def is_none(self, label: str) -> bool:
         """Whether rows with this label belong to no class."""
-        return self.label_map.get(plain(label), label) is None
+        return self.label_map.get(_spelling(label), label) is None
 
     def is_new(self, label: str) -> bool:
         found = self._meaning(label)
@@ -60,7 +60,7 @@ class Classes:
             return plain(label)
 
     def find(self, label: str, ids: bool = True) -> int:
-        meant = self.label_map.get(plain(label), label)
+        meant = self.label_map.get(_spelling(label), label)
         if meant is None:
             raise ExtendError(
                 f"label_map sends {label!r} to old traffic, which only a multiclass AddClasses has. "
@@ -70,7 +70,7 @@ class Classes:
             if not 0 <= meant < len(self.names):
                 raise ExtendError(f"label_map gives {label!r} the id {meant}; use 0 to {len(self.names) - 1}.")
             return meant
-        found = self.exact.get(meant) or self.loose.get(plain(meant)) or self.synonyms.get(plain(meant))
+        found = self.exact.get(meant) or self.loose.get(_spelling(meant)) or self.synonyms.get(plain(meant))
         if found and len(found) > 1:
             raise ExtendError(
                 f"{meant!r} could be the class {' or '.join(f'{i} ({self.names[i]!r})' for i in found)}. "
@@ -111,7 +111,7 @@ class LabelReader:
         self.outputs = len(classes.names)
         task.check_columns(columns, self.outputs)
         self.task, self.columns, self.classes, self.ids = task, columns, classes, ids
-        self.named = any(plain(column) in classes.loose for column in columns)
+        self.named = any(_spelling(column) in classes.loose for column in columns)
         self._find = cache(classes.find)
 
     def read(self, cells: Sequence[str]) -> "RowTarget":
@@ -121,7 +121,7 @@ class LabelReader:
         return self._find(label, self.ids)
 
     def translate(self, cell: str) -> str:
-        return plain(str(self.classes.label_map.get(plain(cell), cell)))
+        return plain(str(self.classes.label_map.get(_spelling(cell), cell)))
 
     def by_output(self, values: list[float]) -> list[float]:
         if len(values) == self.outputs and not self.named:
@@ -130,10 +130,15 @@ class LabelReader:
         return [by_id.get(index, math.nan) for index in range(self.outputs)]
 
 
+def _spelling(label: str) -> str:
+    """A plain label, in which 1.0 is 1, since a typed table does not keep the two apart."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", plain(label))
+
+
 def _by_plain_label(label_map: Mapping[str, str | int | None]) -> dict[str, str | int | None]:
     found: dict[str, str | int | None] = {}
     for label, meant in label_map.items():
-        key = plain(str(label))
+        key = _spelling(str(label))
         if found.setdefault(key, meant) != meant:
             raise ExtendError(
                 f"label_map reads {label!r} as both {found[key]!r} and {meant!r}, since letter case and spacing do not "

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ExtendError
+from .containers import read_table
 from .labels import Classes
 from .rows import Row, refuse
-from .tables import TableReader, inert, place
+from .sources import Source
+from .tables import Columns, TableReader, inert
 
 AUDIT_COLUMNS = ("id", "score", "label", "corrected_label", "content", "checksum")
 
@@ -25,11 +26,12 @@ class Entry(NamedTuple):
 class Review:
     """The entries of audit tables. A later table's correction overrides an earlier one's."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, sources: Iterable[Source]) -> None:
         self._entries: dict[str, list[Entry]] = defaultdict(list)
-        for path in paths:
-            for line, (row_id, *cells) in TableReader().read(path, ["id", "corrected_label"], ["label", "checksum"]):
-                self._entries[_as_written(row_id)].append(Entry(place(path, line), *cells))
+        for source in sources:
+            table = read_table(source, Columns(["id", "corrected_label"], ["label", "checksum"]), TableReader())
+            for number, (row_id, *cells) in table.rows:
+                self._entries[_as_written(row_id)].append(Entry(table.place(number), *cells))
 
     def _entries_of(self, row: Row) -> list[Entry]:
         return self._entries.get(_as_written(row.id), []) if self._entries else []

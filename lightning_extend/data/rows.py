@@ -25,19 +25,23 @@ class Row(NamedTuple):
     labels: tuple[str, ...] = ()
     root: Path | None = None
     takes_ids: bool = True
+    pair: str | None = None  # The second text of a pair.
+
+    @property
+    def encoded(self) -> bytes:
+        """The text, the path or the pair of texts. No UTF-8 holds the byte between a pair."""
+        texts = [self.content] if self.pair is None else [self.content, self.pair]
+        return b"\xff".join(text.encode(errors="replace") for text in texts)
 
     @property
     def content_key(self) -> int:
         """A hash of the text, or of the image's file."""
-        content = (
-            self.content.encode(errors="replace") if self.root is None else (self.root / self.content).read_bytes()
-        )
-        return xxh3_64_intdigest(content)
+        return xxh3_64_intdigest(self.encoded if self.root is None else (self.root / self.content).read_bytes())
 
     @property
     def checksum(self) -> str:
         # The letter keeps a spreadsheet from reading it as a number.
-        return f"x{xxh3_64_intdigest(self.content.encode(errors='replace')) % 2**32:08x}"
+        return f"x{xxh3_64_intdigest(self.encoded) % 2**32:08x}"
 
 
 def refuse(problems: Sequence[str], limit: int = MAX_PROBLEMS) -> None:
@@ -51,7 +55,7 @@ def held_out(
     rows: Sequence[Row], targets: Sequence["RowTarget"], task: "Task", fraction: float, seed: int
 ) -> list[bool]:
     """Which rows to validate on: that fraction of each class, whatever their order. Repeats stay on one side."""
-    keys = [xxh3_64_intdigest(row.content.encode(errors="replace"), seed) for row in rows]
+    keys = [xxh3_64_intdigest(row.encoded, seed) for row in rows]
     strata: dict[int, set[int]] = defaultdict(set)
     for key, target in zip(keys, targets, strict=True):
         strata[task.stratum(target)].add(key)

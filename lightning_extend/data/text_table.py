@@ -1,4 +1,4 @@
-"""Texts and their labels in CSV or TSV files."""
+"""Texts and their labels in tables."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import ExtendError
 from ..logs import Fallbacks
-from .files import Encoder, Example, FileData
+from .files import Encoder, Example, FileData, column_names
 from .preprocessing import find_attribute, load_processor, token_positions
 from .rows import Row
 
@@ -18,24 +18,28 @@ MAX_TOKENS = 2**20
 class TextTable(FileData):
     """Reads tables of texts, tokenizes them as the base does, and joins their labels to its classes by name."""
 
+    holds_texts = True
+
     def __init__(
         self,
         *args: Any,
-        text_column: str = "text",
+        text_column: list[str | int] | str | int = "text",
         tokenizer: str | None = None,
         max_length: int | None = None,
         **kwargs: Any,
     ) -> None:
         """
         Args:
-            text_column: The column of texts.
+            text_column: The column of texts, or two columns for pairs of texts.
             tokenizer: A Transformers tokenizer's name or folder, if it is not with the base.
             max_length: Tokens kept of each text; by default as many as the base takes.
         """
         super().__init__(*args, **kwargs)
         if max_length is not None and max_length < 1:
             raise ExtendError(f"max_length={max_length} would keep no token. Give 1 or more, or leave it out.")
-        self.content_column = text_column
+        self.content_columns = column_names(text_column)
+        if len(self.content_columns) not in (1, 2):
+            raise ExtendError(f"text_column={text_column} cannot be tokenized. Give one column, or two for pairs.")
         self.tokenizer = tokenizer
         self.max_length = max_length
         self._fallbacks = Fallbacks()
@@ -58,7 +62,7 @@ class TextTable(FileData):
 
     def ordered(self, examples: list[Example]) -> list[Example]:
         # Texts of like length share a batch, so little of a pass goes on padding.
-        return sorted(examples, key=lambda example: len(example[0].content))
+        return sorted(examples, key=lambda example: len(example[0].content) + len(example[0].pair or ""))
 
 
 def _longest_text(model: nn.Module, tokenizer: Any) -> int:
@@ -69,4 +73,5 @@ def _longest_text(model: nn.Module, tokenizer: Any) -> int:
 
 def _tokenized(tokenizer: Any, rows: Sequence[Row]) -> dict[str, Tensor]:
     texts = [row.content for row in rows]
-    return dict(tokenizer(texts, padding=True, truncation=True, return_tensors="pt"))
+    pairs = None if rows[0].pair is None else [row.pair for row in rows]
+    return dict(tokenizer(texts, pairs, padding=True, truncation=True, return_tensors="pt"))

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from lightning_extend.data import tables
+from lightning_extend.data import compression, tables
+from lightning_extend.data.containers import read_table
 from lightning_extend.data.labels import Classes, LabelReader
 from lightning_extend.data.rows import Row, held_out
+from lightning_extend.data.sources import Source
 from lightning_extend.errors import ExtendError
 from lightning_extend.tasks import MULTICLASS, task_named
 
@@ -84,9 +86,9 @@ def test_size_limits():
     assert len(read("text,label\n" + "a" * 200_000 + ",x\n")[0][1][0]) == 200_000
     assert csv.field_size_limit() == before
     with Path("t.csv").open("wb") as file:
-        file.truncate(tables.MAX_TABLE_BYTES + 1)
+        file.truncate(compression.MAX_TABLE_BYTES + 1)
     with pytest.raises(ExtendError, match="limit of 2 GiB"):
-        tables.TableReader().read(Path("t.csv"), ["text"])
+        read_table(Source(Path("t.csv"), "t.csv"), tables.Columns(["text"]), tables.TableReader())
 
 
 def test_written_text_is_never_a_formula():
@@ -98,8 +100,9 @@ def test_written_text_is_never_a_formula():
     assert found == ["'=h", "'=1+1", "' +1", "'-A1", "'@SUM(1)", "a;'=1", "a\n'=1", "plain - text", "-0.5"]
 
 
-def test_the_reader_loads_without_torch():
-    code = "import sys, lightning_extend.data.rows; sys.exit('torch' in sys.modules)"
+def test_the_reader_loads_without_torch_or_the_optional_libraries():
+    heavy = {"torch", "pandas", "pyarrow", "openpyxl", "datasets"}
+    code = f"import sys, lightning_extend.data.reviews; sys.exit(bool({heavy} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
