@@ -32,7 +32,7 @@ from .tables import Columns, TableReader, inert
 if TYPE_CHECKING:  # Python may also pass a DataFrame or a Dataset, whose libraries are optional.
     Sources = Any
 else:  # The command's parser reads this.
-    Sources = list[dict[str, str | list[str]] | str] | str | Path | None
+    Sources = list[dict[str, str | list[str]] | str] | str | Path | dict[str, str | list[str]] | None
 Example = tuple[Row, RowTarget | None]
 Encoder = Callable[[Sequence[Row]], dict[str, Tensor]]
 LABELLED = ("train", "val", "test")

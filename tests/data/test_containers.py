@@ -360,7 +360,7 @@ def test_a_job_on_pairs_by_position_with_a_review_in_a_workbook(folder, capsys):
     held_in("t.parquet", **dict(zip("abc", zip(*rows, strict=True), strict=True)))
     workbook(March=rows[::3], April=rows)
     base = {"class_path": "lightning_extend.data.transformers_model", "init_args": {"name": folder}}
-    data = {"train": "t.parquet", "test": [{"path": "t.xlsx", "sheet": "March"}]}
+    data = {"train": "t.parquet", "test": {"path": "t.xlsx", "sheet": "March"}}
     data |= {"header": False, "text_column": [1, 2], "label_column": 0}
     config = {
         "model": {"class_path": "lightning_extend.AddClasses", "init_args": {"base": base, "new_classes": ["query"]}},
