@@ -75,8 +75,19 @@ class ContainmentResult(Result):
         return {} if self.traffic is None else {KEY: self.traffic.rate}
 
     def table(self) -> Table:
-        rows = sorted(self.classes, key=lambda new: new.inseparable is None)
-        columns = ["class", "examples", "views of each", "lowered by", "inseparable from"]
-        return Table(
-            columns, [row[: len(columns)] for row in rows], brief=12, detail=[] if self.warnings() else columns[-1:]
-        )
+        classes = sorted(self.classes, key=lambda new: new.inseparable is None)
+        moves = {"lowered by": 1}
+        if any(new.lowered < 0 for new in classes):  # A large share= raises a class.
+            moves = (moves if any(new.lowered > 0 for new in classes) else {}) | {"raised by": -1}
+        columns = ["class", "examples", "views of each", *moves, "inseparable from"]
+        rows = [
+            (
+                new.name,
+                new.examples,
+                new.views,
+                *(max(0.0, sign * new.lowered) for sign in moves.values()),
+                new.inseparable,
+            )
+            for new in classes
+        ]
+        return Table(columns, rows, brief=12, detail=[] if self.warnings() else columns[-1:])

@@ -6,6 +6,7 @@ from pathlib import Path
 from lightning.pytorch import LightningModule, Trainer
 
 from ..errors import ExtendError
+from ..model.storage import replacing_file
 from ..modules.add_classes import AddClasses
 from ..reporting.result import Result, Status
 from ..runtime.internals import callbacks_of
@@ -69,9 +70,8 @@ class Report(AnyCallback):
             f"{getattr(trainer.state.fn, 'value', 'run')}, step {trainer.global_step:,}",
             f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         ]
-        draft = self.path.with_name(self.path.name + ".part")
-        draft.write_text(page(results, facts, notes), encoding="utf-8")
-        draft.replace(self.path)
+        with replacing_file(self.path) as draft:
+            draft.write_text(page(results, facts, notes), encoding="utf-8")
 
 
 def _ours(trainer: Trainer) -> list[ResultCallback]:

@@ -1,5 +1,7 @@
 """The ``lightning-extend`` command. Nothing heavy is imported until a subcommand runs."""
 
+import errno
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..errors import ExtendError, nearest
+from .signals import run_until_signalled
 
 TRAINER_COMMANDS = {
     "fit": "train, or grow layer by layer, and save the extension",
@@ -29,18 +32,19 @@ EXTRAS |= dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. The status is 0, 1 if a limit was passed, or 2 for bad input."""
+    """Runs a command. The status is 0, 1 if a limit was passed, 2 for bad input, or 128 plus a signal's number."""
     args = list(sys.argv[1:] if argv is None else argv)
     if not args or args[0] in ("-h", "--help"):
         print(_usage())
         return 0
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # so that class_path finds the user's own modules
+    _escape_unprintable_output()
     try:
         with warnings.catch_warnings():
             # Lightning's own use of its libraries, which a user can do nothing about.
             warnings.filterwarnings("ignore", r"(?s).*(LeafSpec|will be removed in v5\.0\.0|JsonargparseDeprecation)")
-            return _run(args)
+            return run_until_signalled(lambda: _run(args))
     except Exception as error:
         if (message := _explained(error)) is None:
             raise
@@ -48,10 +52,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
+def _escape_unprintable_output() -> None:
+    """A class name that the terminal's encoding lacks must not end a run."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def _explained(error: BaseException | None) -> str | None:
     """The message of a mistake in the input. The parser wraps what constructors raise."""
-    if isinstance(error, ExtendError | PermissionError | FileExistsError | FileNotFoundError | NotADirectoryError):
+    if isinstance(error, ExtendError | PermissionError | FileExistsError | FileNotFoundError):
         return str(error)
+    if isinstance(error, NotADirectoryError | IsADirectoryError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+        return f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room there, or set another output."
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
         return f"This needs {error.name}. {_how_to_install(EXTRAS[error.name])}"
     return None if error is None else _explained(error.__cause__)
@@ -65,6 +79,9 @@ def _how_to_install(extra: str) -> str:
 
 
 def _run(args: list[str]) -> int:
+    from .config_files import check_config_files
+
+    check_config_files(args)
     command = args[0]
     if command in TOOLS:
         from .job import run_tool

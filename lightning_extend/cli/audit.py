@@ -7,6 +7,7 @@ from ..data.files import FileData
 from ..data.reviews import AUDIT_COLUMNS
 from ..data.tables import create_table, write_rows
 from ..errors import ExtendError, listing
+from ..model.storage import replacing_file
 from ..modules.add_classes import AddClasses
 from ..tasks import task_named
 from .job import Job
@@ -52,7 +53,7 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
     base = module.original.to(job.device())
     scores = audit_labels(base, data.loader(history), data.loader(known), io=module.io).scores.tolist()
     ranked = sorted(zip(scores, (row for row, _ in history), strict=True), key=lambda pair: -pair[0])[:top]
-    with create_table(table, AUDIT_COLUMNS) as file:
+    with replacing_file(table) as draft, create_table(draft, AUDIT_COLUMNS) as file:
         for score, row in ranked:
             shown = "\n".join(text[:SHOWN_CHARACTERS] for text in (row.content, row.pair) if text)
             write_rows(file, [[row.id, round(score, 4), row.labels[0], "", shown, row.checksum]])

@@ -21,6 +21,7 @@ from ..modules.add_output import AddOutput
 from ..reporting.terminal import show
 from ..reporting.text import printable
 from ..tasks import MULTICLASS, TASKS, ClassTask, class_task_named
+from .gate import COMPARISON, verdict
 from .job import Job
 
 
@@ -45,10 +46,10 @@ def compare(
     """
     validate_limits(limits or {})
     class_task = _task_of(job) if task is None else class_task_named(task)
-    (job.output / "compare.json").unlink(missing_ok=True)  # an earlier pass must not stand for a run that broke
     old = job.untrained().original if old is None else old
+    extension = None
     if new is None:
-        module = job.trained()
+        module, extension = job.trained(), job.checksum()
         new = module.export()
         loader = job.loader(split, module)
     else:
@@ -72,8 +73,8 @@ def compare(
     corrected = data.corrected_count(split) if isinstance(data, FileData) else 0
     if corrected:
         print(f"These figures rest on {corrected:,} corrected rows of {split}, and not on its files' labels alone.")
-    verdict = {"limits": limits or {}, "failures": failures, "corrected_rows": corrected}
-    job.write_json("compare.json", result.to_dict() | verdict)
+    gate = verdict(job.output, extension, limits or {}, failures) | {"corrected_rows": corrected}
+    job.write_json(COMPARISON, extension, result.to_dict() | gate)
     for failure in failures:
         print(f"FAILED: {printable(failure)}", file=sys.stderr)
     if limits and not failures:

@@ -2,13 +2,12 @@
 
 import json
 import logging
-import shutil
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import safetensors.torch
@@ -20,53 +19,63 @@ from ..data.preprocessing import load_processor
 from ..data.text_table import TextTable
 from ..errors import ExtendError
 from ..model.names import class_names_of
+from ..model.storage import writing
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
+from ..reporting.text import printable
 from ..torch_internals import forget_example_inputs
-from .job import NATIVE, Job
+from .folder import NATIVE
+from .gate import failures_of
+from .job import Job
+from .outputs import replacing_folder
 
 Runner = Callable[[Inputs], list[Tensor]]
 TORCH_FOR_ANY_GRAPH = "2.9"  # An older one exports simple models, but fails on some extensions.
+# A loader would read these with the new files, if an earlier export had left them.
+STALE = ("model.safetensors", "model.safetensors.index.json", "added_tokens.json", "special_tokens_map.json")
 
 
-def export(job: Job, format: Literal["native", "program", "onnx"] = "native") -> None:
-    """Writes the trained model to a subfolder of the job's folder.
+def export(job: Job, format: Literal["native", "program", "onnx"] = "native", ignore_gate: bool = False) -> int:
+    """Writes the trained model to a subfolder of the job's folder, or exits with 1 if it failed its last gate.
 
     Args:
         format: native is the base library's own model, with a wider classifier. program is a torch.export program.
             program and onnx take any extension, and are traced and then checked on the validation data.
+        ignore_gate: Exports an extension that failed the limits of compare. The manifest then lists the failures.
     """
-    module = job.trained().cpu()
-    with _replacing(job.output / format) as folder:
-        if format != NATIVE:
-            model = module.export()
-            examples = _examples(job, module)
-            with _advising_a_newer_torch():
-                _save_graph(model, module.io, examples, folder, onnx=format == "onnx")
-        elif isinstance(module, AddClasses):
-            model = module.export(native=True)
-            _save_native(model, folder)
-        else:
-            raise ExtendError("The base's own class has room only for added classes. Use --format program or onnx.")
-        _save_preprocessing(job, module.network, folder)
-        _save_labels(model, module, folder)
-    print(f"Wrote {job.output / format}")
-
-
-@contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """A folder that takes the place of the earlier export only once it is whole."""
-    if folder.exists() and not (folder / "labels.json").is_file():
+    module, extension = job.trained().cpu(), job.checksum()
+    failures = failures_of(job.output, extension)
+    if failures and not ignore_gate:
+        for failure in failures:
+            print(f"FAILED: {printable(failure)}", file=sys.stderr)
+        advice = "Fit again, pass compare with other limits, or give --ignore_gate true."
+        print(f"error: This extension failed its last gate, so it was not exported. {advice}", file=sys.stderr)
+        return 1
+    folder = job.output / format
+    if folder.exists() and not (folder / "labels.json").is_file() and any(folder.iterdir()):
         raise ExtendError(f"{str(folder)!r} exists and is not an earlier export. Move it, or set another output.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
-        fresh = Path(scratch, "new")
-        fresh.mkdir()
-        yield fresh
-        if folder.exists():
-            shutil.move(folder, Path(scratch, "old"))
-        fresh.rename(folder)
+    facts = {"extension": extension, "format": format, "gate_failures": failures}
+    with replacing_folder(folder, facts, STALE) as fresh:
+        write_export(job, module, format, fresh)
+    print(f"Wrote {folder}")
+    return 0
+
+
+def write_export(job: Job, module: ExtendModule, format: str, folder: Path) -> None:
+    """Fills an empty folder with the model, its preprocessing and its labels."""
+    if format != NATIVE:
+        model = module.export()
+        examples = _examples(job, module)
+        with _advising_a_newer_torch(), writing(folder):
+            _save_graph(model, module.io, examples, folder, onnx=format == "onnx")
+    elif isinstance(module, AddClasses):
+        model = module.export(native=True)
+        _save_native(model, folder)
+    else:
+        raise ExtendError("The base's own class has room only for added classes. Use --format program or onnx.")
+    _save_preprocessing(job, module.network, folder)
+    _save_labels(model, module, folder)
 
 
 def _save_native(model: Any, folder: Path) -> None:

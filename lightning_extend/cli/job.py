@@ -1,7 +1,6 @@
 """One YAML file describes a job, and every command reads that same file."""
 
 import inspect
-import json
 import re
 from argparse import SUPPRESS
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from jsonargparse import DefaultHelpFormatter, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
@@ -19,24 +19,29 @@ from torch import nn
 from ..batches import one_loader
 from ..data.files import FileData
 from ..errors import ExtendError
+from ..model import storage
 from ..modules.base import ExtendModule
 from ..modules.loading import load
+from ..modules.saving import Saved
 from ..torch_internals import tree_leaves
+from .folder import EXTENSION, NATIVE
+from .outputs import write_json
+from .record import FIT_RECORD, Record, differences, purpose, saved_options, settings
 
-EXTENSION, NATIVE = "extension", "native"
 # Every command reads the same file, so a tool accepts these sections even if it has no use for them.
 OTHER_COMMANDS_SECTIONS = ("trainer", "optimizer", "lr_scheduler", "grow", "seed_everything", "weights_only", "limits")
 
 
 @dataclass
 class Job:
-    """The model, data, output folder and Trainer settings of a config."""
+    """The model, data, output folder and Trainer settings of a config. ``model`` is its section as plain data."""
 
     module: LightningModule | None
     datamodule: LightningDataModule | None
     output: Path
     ckpt_path: str | None = None
     trainer: dict[str, Any] | None = None
+    model: dict[str, Any] | None = None
 
     def device(self) -> torch.device:
         """The first of those that the config's Trainer would use."""
@@ -52,15 +57,44 @@ class Job:
             raise ExtendError("This needs a config whose model is AddClasses, AddOutput or AddLayer. Give --config.")
         return self.module
 
+    @property
+    def extension_path(self) -> Path:
+        return Path(self.ckpt_path or self.output / EXTENSION)
+
+    def checksum(self) -> str:
+        """The name by which every output refers to the extension that ``trained`` opens."""
+        path = self.extension_path
+        return storage.checksum_of(*Saved.read(path)) if path.is_file() else storage.checksum_in(path)
+
     def trained(self) -> ExtendModule:
         """The config's base with the checkpoint, or else with the extension that fit saved."""
         module = self.untrained()
-        path = Path(self.ckpt_path or self.output / EXTENSION)
+        path = self.extension_path
         if not path.exists():
             raise ExtendError(
                 f"Nothing is saved at {str(path)!r}. Run fit with this config first, or give --ckpt_path."
             )
-        return load(path, module.given_base.copy, io=module.io, block=getattr(module, "block", None))
+        trained = load(path, module.given_base.copy, io=module.io, block=getattr(module, "block", None))
+        self._check_belongs(trained)
+        return trained
+
+    def _check_belongs(self, trained: ExtendModule) -> None:
+        """Loading has checked the base. One that the user names by its path may have been trained in another way."""
+        module = self.untrained()
+        found = list(differences(purpose(trained), purpose(module)))
+        if not found and self.ckpt_path is None:
+            found = list(differences(saved_options(trained), saved_options(module))) or self._unlike_the_record()
+        if found:
+            raise ExtendError(
+                f"{self.extension_path} was not fitted with this config: {'; '.join(found)}. Run fit with this config, "
+                "or give the config that it was fitted with."
+            )
+
+    def _unlike_the_record(self) -> list[str]:
+        record = Record.read(self.output / FIT_RECORD)
+        if record.extension != self.checksum():
+            return []
+        return list(differences(settings(record.config.get("model")), settings(self.model)))
 
     def loader(self, split: str, module: nn.Module) -> Any:
         """A split's loader, with the preprocessing and class ids of that module."""
@@ -74,9 +108,8 @@ class Job:
             data.setup({"train": "fit", "val": "validate"}.get(split, split))
         return one_loader(getattr(data, f"{split}_dataloader")())
 
-    def write_json(self, name: str, content: Any) -> None:
-        self.output.mkdir(parents=True, exist_ok=True)
-        (self.output / name).write_text(json.dumps(content, indent=2) + "\n")
+    def write_json(self, name: str, extension: str | None, content: dict[str, Any]) -> None:
+        write_json(self.output / name, {"extension": extension} | content)
         print(f"Wrote {self.output / name}")
 
 
@@ -102,6 +135,13 @@ def output_folder(config: Namespace, files: list[Any] | None) -> Path:
     return output
 
 
+def model_section(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any] | None:
+    """As a saved config has it, with every default filled in."""
+    if not config.get("model"):
+        return None
+    return yaml.safe_load(parser.dump(Namespace(model=config.model), skip_unset=False, skip_validation=True))["model"]
+
+
 def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
     """Calls a function with the command line's options, and with the config's job if it takes one."""
     parser = LightningArgumentParser(
@@ -117,7 +157,8 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
     config = parser.parse_args(args)
     output = output_folder(config, config.config) if "job" in takes else Path()
     built = parser.instantiate(config)
-    built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"), built.get("trainer"))
+    model = model_section(parser, config)
+    built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"), built.get("trainer"), model)
     return tool(**{name: built.get(name) for name in takes}) or 0
 
 

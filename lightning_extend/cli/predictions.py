@@ -1,6 +1,7 @@
 """Predictions, written batch by batch."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,20 +12,31 @@ from torch import Tensor
 from ..batches import tensors_in
 from ..callbacks.base import io_of_module
 from ..data.tables import create_table, write_rows
+from ..model.storage import replacing_file, writing
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
 from ..tasks import task_named
 from ..tasks.task import Columns, named_columns
+from .folder import manifest_of_table
+from .outputs import manifest, replacing_folder, write_json
+from .signals import stop_if_terminated
+
+BATCH_FILES = "[0-9]" * 6 + ".pt"
 
 
 class PredictionWriter(Callback):
-    """Writes one CSV row per example. Scores per token or pixel go to one ``torch.save`` file per batch."""
+    """Writes one CSV row per example. Scores per token or pixel go to one ``torch.save`` file per batch.
 
-    def __init__(self, folder: Path) -> None:
+    They replace earlier predictions only when the last batch is written.
+    """
+
+    def __init__(self, folder: Path, extension: str | None) -> None:
         self.folder = folder
+        self.facts = {"extension": extension}
         self.rows = 0  # The rows in the current table, by which those without an id are numbered.
         self.tables: dict[Path, IO[str]] = {}
-        self.written: list[Path] = []
+        self.batch_folders: dict[Path, Path] = {}
+        self.drafts = ExitStack()
 
     def on_predict_batch_end(
         self,
@@ -35,6 +47,7 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        stop_if_terminated()
         name = "predictions"
         if dataloader_idx:
             name += f"-loader{dataloader_idx}"
@@ -49,26 +62,32 @@ class PredictionWriter(Callback):
 
     def _append_rows(self, path: Path, ids: list[Any] | None, columns: Columns) -> None:
         if path not in self.tables:
-            self.tables[path] = create_table(path, ["id", *columns])
-            self.written.append(path)
+            draft = self.drafts.enter_context(replacing_file(path))
+            self.tables[path] = self.drafts.enter_context(create_table(draft, ["id", *columns]))
             self.rows = 0
         cells = [_cells(column) for column in columns.values()]
         positions = range(self.rows, self.rows + len(cells[0]))
-        write_rows(self.tables[path], zip(ids or positions, *cells, strict=True))
+        with writing(path):
+            write_rows(self.tables[path], zip(ids or positions, *cells, strict=True))
         self.rows += len(positions)
 
     def _save_batch(self, folder: Path, batch_idx: int, ids: list[Any] | None, outputs: Any) -> None:
-        if folder not in self.written:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.written.append(folder)
+        if folder not in self.batch_folders:
+            self.batch_folders[folder] = self.drafts.enter_context(replacing_folder(folder, self.facts, [BATCH_FILES]))
         tensors = {key or "scores": x.cpu() for key, x in tensors_in(outputs).items()}
-        torch.save({"id": ids, "output": tensors or outputs}, folder / f"{batch_idx:06}.pt")
+        with writing(folder):
+            torch.save({"id": ids, "output": tensors or outputs}, self.batch_folders[folder] / f"{batch_idx:06}.pt")
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for table in self.tables.values():
-            table.close()
-        for path in self.written:
+        stop_if_terminated()
+        self.drafts.close()
+        for path in self.tables:
+            write_json(manifest_of_table(path), manifest(self.facts, self.folder, [path]))
+        for path in (*self.tables, *self.batch_folders):
             print(f"Wrote {path}")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.drafts.__exit__(type(exception), exception, exception.__traceback__)
 
 
 def _our_columns(module: ExtendModule, outputs: Any) -> Columns:

@@ -8,6 +8,7 @@ from ..errors import ExtendError
 from ..modules.add_classes import AddClasses
 from ..reporting.terminal import show
 from ..tasks import task_named
+from .folder import THRESHOLDS
 from .job import Job
 
 
@@ -21,12 +22,12 @@ def thresholds(
         keep: What the new thresholds must keep.
         split: The data to choose them on.
     """
-    module = job.trained().to(job.device())
+    module, extension = job.trained().to(job.device()), job.checksum()
     if not isinstance(module, AddClasses) or not task_named(module.task).competes:
         raise ExtendError("Only a multiclass AddClasses changes what the old thresholds mean.")
     result = carry_thresholds(module.original, module.model, _unseen(job, split, module), above, keep, io=module.io)
     show(result)
-    job.write_json("thresholds.json", {"thresholds": result.thresholds} | result.to_dict())
+    job.write_json(THRESHOLDS, extension, {"thresholds": result.thresholds} | result.to_dict())
 
 
 def _unseen(job: Job, split: str, module: AddClasses) -> Any:

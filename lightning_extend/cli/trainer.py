@@ -18,18 +18,20 @@ from lightning.pytorch.cli import (
     LightningCLI,
     LRSchedulerCallable,
     OptimizerCallable,
-    SaveConfigCallback,
 )
 from lightning.pytorch.loggers import CSVLogger
 
 from ..data.files import FileData
 from ..errors import ExtendError
-from ..model.storage import reading
+from ..model.storage import checksum_in, reading, replacing_file, writing
 from ..modules.base import ExtendModule
 from ..modules.grow import MAX_EPOCHS, grow
 from ..runtime.internals import callbacks_of
-from .job import EXTENSION, Job, ShortHelp, add_output_argument, output_folder
+from .folder import EXTENSION, check_not_taken, outdated, source_of
+from .job import Job, ShortHelp, add_output_argument, output_folder
 from .predictions import PredictionWriter
+from .record import Record
+from .signals import stop_if_terminated
 
 
 @dataclass
@@ -45,16 +47,6 @@ class Grow:
     patience: int = 3
 
 
-class SaveConfig(SaveConfigCallback):
-    """Keeps the full config in the output folder, under a name that is not the user's own file."""
-
-    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        path = Path(self.config.output, f"{getattr(stage, 'value', stage)}.config.yaml")
-        config = self.config.clone()
-        config.ckpt_path = None  # a later command would take the checkpoint that fit resumed from for its result
-        self.parser.save(config, path, skip_unset=False, overwrite=True, multifile=False)
-
-
 class ExtendCLI(LightningCLI):
     """A LightningCLI that keeps a job's files in one folder: the extension, predictions, logs and config."""
 
@@ -62,8 +54,7 @@ class ExtendCLI(LightningCLI):
         self.args = args
         with _command_line(args):
             super().__init__(
-                save_config_callback=SaveConfig,
-                save_config_kwargs={"save_to_log_dir": False},
+                save_config_callback=None,  # It would write when a run starts, and a record is of a run that ended.
                 seed_everything_default=0,
                 auto_configure_optimizers=False,
                 parser_kwargs={"prog": "lightning-extend"},
@@ -102,9 +93,20 @@ class ExtendCLI(LightningCLI):
         if config.weights_only and checkpoint.is_file():
             with reading(checkpoint):  # A damaged file then gets our message, before any work.
                 torch.load(checkpoint, map_location="meta", weights_only=True)
-        self.output = output_folder(config, config.config or self.config.config)
+        given = config.config or self.config.config
+        self.output = output_folder(config, given)
+        is_chosen = config.output is not None
         self.output.mkdir(parents=True, exist_ok=True)  # now, so that a folder that cannot be written costs no run
         config.output = str(self.output)
+        files = [Path(file.absolute).resolve() for file in given or () if file]
+        self.record = Record(self._dumped(config), source=source_of(self.output, files))
+        if self.subcommand == "fit" and not config.trainer.fast_dev_run:
+            check_not_taken(self.output, files, self.record.config, is_chosen)
+
+    def _dumped(self, config: Namespace) -> str:
+        config = config.clone()
+        config.ckpt_path = None  # a later command would take the checkpoint that fit resumed from for its result
+        return self._parser(self.subcommand).dump(config, skip_unset=False)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config[self.subcommand].trainer
@@ -125,14 +127,42 @@ class ExtendCLI(LightningCLI):
             raise ExtendError("A top-level lr_scheduler needs a top-level optimizer. Add one.")
         if config.optimizer:
             self.model.configure_optimizers = MethodType(self._optimizers, self.model)
-        names_a_checkpoint = config.ckpt_path is not None and not Path(config.ckpt_path).is_dir()
-        if ours and self.subcommand != "fit" and not names_a_checkpoint:
-            self.model = Job(self.model, self.datamodule, self.output, config.ckpt_path).trained()
-            config.ckpt_path = None
+        if ours and self.subcommand != "fit":
+            self._open_extension(config)
         if self.subcommand != "fit":  # Only fit writes checkpoints.
             warnings.filterwarnings("ignore", "The dirpath has changed")
         if isinstance(self.datamodule, FileData) and not self.datamodule.num_workers:
             warnings.filterwarnings("ignore", ".*does not have many workers")
+
+    def _open_extension(self, config: Namespace) -> None:
+        job = Job(self.model, self.datamodule, self.output, config.ckpt_path, model=self.record.config["model"])
+        if config.ckpt_path is None or job.extension_path.is_dir():  # A checkpoint is the Trainer's to load.
+            self.model = job.trained()
+            config.ckpt_path = None
+        if job.extension_path.is_dir() or (config.weights_only and job.extension_path.is_file()):
+            self.record.extension = job.checksum()
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        with writing(self.output):
+            super()._run_subcommand(subcommand)
+        stop_if_terminated()
+        if self.trainer.is_global_zero and not self.config[subcommand].trainer.fast_dev_run:
+            self._keep_results(subcommand)
+
+    def _keep_results(self, subcommand: str) -> None:
+        """Saves the full config, under a name that is not the user's own file, and what a fit has trained."""
+        saves = subcommand == "fit" and isinstance(self.model, ExtendModule)
+        folder = self.output / EXTENSION
+        with replacing_file(self.output / f"{subcommand}.config.yaml") as draft:
+            self.record.write(draft)  # A disk with no room for the record then leaves the extension alone too.
+            if not saves:
+                return
+            self.model.save(folder)
+            self.record.extension = checksum = checksum_in(folder)
+            self.record.write(draft)
+        print(f"Saved the extension to {folder}, with the checksum {checksum}.")
+        if names := outdated(self.output, checksum):
+            print(f"These came from another extension, until you make them again: {', '.join(names)}.")
 
     def _optimizers(self, module: LightningModule) -> Any:
         # Built when the Trainer asks, so that it holds parameters that a callback or configure_model added.
@@ -164,14 +194,8 @@ class ExtendCLI(LightningCLI):
         options["enable_checkpointing"] = bool(config.enable_checkpointing)
         return super().instantiate_trainer(**options)
 
-    def after_fit(self) -> None:
-        is_a_trial = self.config.fit.trainer.fast_dev_run
-        if isinstance(self.model, ExtendModule) and self.trainer.is_global_zero and not is_a_trial:
-            self.model.save(self.output / EXTENSION)
-            print(f"Saved the extension to {self.output / EXTENSION}")
-
     def predict(self, **kwargs: Any) -> None:
-        callbacks_of(self.trainer).append(PredictionWriter(self.output))
+        callbacks_of(self.trainer).append(PredictionWriter(self.output, self.record.extension))
         kwargs["return_predictions"] = False
         self.trainer.predict(**kwargs)
 

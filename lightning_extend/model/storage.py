@@ -5,8 +5,11 @@ saves that meet in a folder, the last to take that step survives. They use no lo
 and which would leave a file behind: each stages its description first, and thereby claims its weights.
 """
 
+import errno
 import json
 import os
+import re
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +27,9 @@ from ..errors import ExtendError
 FORMAT = 3  # Each format only adds optional keys to the one before, so one reader serves them all.
 DESCRIPTION = "extension.json"
 PAUSES = [0.001 * 2**attempt for attempt in range(9)]  # in seconds, between attempts; half a second in all
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How safetensors, tokenizers and torch report a write that the system cut short.
+NO_ROOM_WORDS = "No space left|not enough space|quota exceeded|File too large|failed writing file|unexpected pos"
 
 
 def check_format(description: Mapping[str, Any]) -> None:
@@ -45,15 +51,29 @@ def decode(state: Tensor) -> dict[str, Any]:
 
 def write(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    # The tensors are cloned, because safetensors refuses tied weights.
-    weights = safetensors.torch.save({key: x.detach().cpu().contiguous().clone() for key, x in tensors.items()})
+    weights = _serialised(tensors)
     checksum = _checksum(description, weights)
     text = json.dumps(description | {"checksum": checksum}, indent=2, ensure_ascii=False)
-    with _staged(folder, checksum, text.encode() + b"\n") as new_description:
+    with writing(folder), _staged(folder, checksum, text.encode() + b"\n") as new_description:
         with _staged(folder, checksum, weights) as new_weights:
             _patiently(new_weights.replace, _weights_path(folder, checksum))
         _patiently(new_description.replace, folder / DESCRIPTION)
     _remove_unwanted_weights(folder)
+
+
+def _serialised(tensors: Mapping[str, Tensor]) -> bytes:
+    # The tensors are cloned, because safetensors refuses tied weights.
+    return safetensors.torch.save({key: x.detach().cpu().contiguous().clone() for key, x in tensors.items()})
+
+
+def checksum_of(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """The checksum that a save of these would have."""
+    return _checksum(description, _serialised(tensors))
+
+
+def checksum_in(folder: Path) -> str:
+    with reading(folder / DESCRIPTION):
+        return json.loads(_patiently((folder / DESCRIPTION).read_bytes))["checksum"]
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -95,6 +115,49 @@ def reading(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes a full disk an ``OSError`` that names the path, whichever library met it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and (error.filename is None or ".partial" in str(error.filename)):
+            error.filename = str(path)
+        raise
+    except Exception as error:
+        if isinstance(error, ExtendError) or not re.search(NO_ROOM_WORDS, str(error)):
+            raise
+        raise OSError(errno.ENOSPC, "The write was cut short", str(path)) from error
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """A path to write to. That file takes the place of ``path`` in one step, and only if the block ends well."""
+    target = path.resolve()  # A link stays, and its target is replaced.
+    with writing(path), _draft(target.parent, target.name[:40]) as draft:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        flush(draft)
+        if target.is_file():
+            shutil.copymode(target, draft)
+        _patiently(draft.replace, target)
+
+
+def flush(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _draft(folder: Path, name: str) -> Iterator[Path]:
+    path = folder / f".{name}.{uuid.uuid4().hex}.partial"
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
 def _weights_path(folder: Path, checksum: str) -> Path:
     return folder / f"weights-{checksum}.safetensors"
 
@@ -108,15 +171,10 @@ def _checksum(description: Mapping[str, Any], weights: bytes) -> str:
 @contextmanager
 def _staged(folder: Path, checksum: str, content: bytes) -> Iterator[Path]:
     """A hidden file with the content on disk. While it is there, no save removes the weights with that checksum."""
-    path = folder / f".{checksum}.{uuid.uuid4().hex}.partial"
-    try:
-        with path.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+    with _draft(folder, checksum) as path:
+        path.write_bytes(content)
+        flush(path)
         yield path
-    finally:
-        path.unlink(missing_ok=True)
 
 
 def _remove_unwanted_weights(folder: Path) -> None:

@@ -27,7 +27,7 @@ def show(result: Showable) -> None:
     if not console.is_terminal:  # a log file has no width to keep to
         console.width = max(console.width, 120)
     console.print()
-    console.print(_layout(result))
+    console.print(_layout(result, console.encoding))
 
 
 def as_text(result: Showable) -> str:
@@ -44,22 +44,26 @@ def progress(iterable: Iterable[T], description: str) -> Iterator[T]:
     yield from tqdm(iterable, printable(description), total, leave=False, delay=2, disable=disable)
 
 
-def _layout(result: Showable) -> Group:
-    # Every string goes in as Text, which rich does not read as markup.
+def _text(text: str, encoding: str, style: str = "") -> Text:
+    """Rich does not read a Text as markup. Characters that the encoding lacks are spelled out."""
+    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def _layout(result: Showable, encoding: str = "utf-8") -> Group:
     whole = result.table()
     brief = whole.first(whole.brief)
     parts: list[RenderableType] = [
-        Text(printable(result.title), "bold"),
-        Text(printable(result.verdict()), _STYLES[result.status()]),
+        _text(result.title, encoding, "bold"),
+        _text(result.verdict(), encoding, _STYLES[result.status()]),
     ]
     if brief.rows:
-        parts.append(_rich_table(brief))
+        parts.append(_rich_table(brief, encoding))
         if hidden := len(whole.rows) - len(brief.rows):
-            parts.append(Text(f"… and {hidden:,} more rows", "dim"))
+            parts.append(_text(f"… and {hidden:,} more {'row' if hidden == 1 else 'rows'}", encoding, "dim"))
     return Group(*parts)
 
 
-def _rich_table(source: Table) -> RichTable:
+def _rich_table(source: Table, encoding: str) -> RichTable:
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     rows = source.texts()
     numeric = source.numeric()
@@ -68,9 +72,9 @@ def _rich_table(source: Table) -> RichTable:
         header = printable(source.columns[index])
         if numeric[index]:  # It is as narrow as its header can wrap, so that the names get the room.
             width = max(map(len, [*header.split(), *(row[index] for row in rows)]))
-            table.add_column(Text(header), justify="right", width=min(width, 16), overflow="fold")
+            table.add_column(_text(header, encoding), justify="right", width=min(width, 16), overflow="fold")
         else:
-            table.add_column(Text(header), overflow="fold")
+            table.add_column(_text(header, encoding), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(row[index]) for index in shown))
+        table.add_row(*(_text(row[index], encoding) for index in shown))
     return table
