@@ -31,8 +31,8 @@ def _text_of(path: Path) -> str:
 def _check_names(path: Path, text: str) -> None:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        raise ExtendError(f"{path} is not valid YAML. Correct it here: {error}") from error
+    except yaml.YAMLError:
+        return  # The parser reads the file next, and reports this with its line.
     for argument, name in _names_in(root):
         meaning = NOT_TEXT.get(name.tag.rpartition(":")[2])
         if meaning is not None:

@@ -127,7 +127,8 @@ def writing(path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, ExtendError) or not re.search(NO_ROOM_WORDS, str(error)):
             raise
-        raise OSError(errno.ENOSPC, "The write was cut short", str(path)) from error
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise OSError(errno.ENOSPC, f"The write was cut short ({cause})", str(path)) from error
 
 
 @contextmanager
