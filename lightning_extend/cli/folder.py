@@ -13,6 +13,11 @@ EXTENSION, NATIVE, THRESHOLDS = "extension", "native", "thresholds.json"
 EXPORTS = (NATIVE, "program", "onnx")
 
 
+def resolved(given: list[Any] | None) -> list[Path]:
+    """The files among the parser's configs."""
+    return [Path(file.absolute).resolve() for file in given or () if file]
+
+
 def source_of(output: Path, files: list[Path]) -> Path | None:
     """The config file that stands for the job. A saved config stands for the file that it came from."""
     if not files:
@@ -23,11 +28,11 @@ def source_of(output: Path, files: list[Path]) -> Path | None:
 
 
 def check_not_taken(output: Path, files: list[Path], config: dict[str, Any], is_chosen: bool) -> None:
-    """Refuses to fit over the extension of another config file's job. An edited or moved file is still the same job.
+    """Refuses a folder with the extension of another config file's job. An edited or moved file is still the same job.
 
     Args:
         output: The job's folder.
-        files: The config files of this fit.
+        files: The config files of this command.
         config: What they amount to.
         is_chosen: Whether the user named the folder. Files that share one on purpose may differ in their settings.
     """

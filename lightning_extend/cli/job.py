@@ -24,9 +24,9 @@ from ..modules.base import ExtendModule
 from ..modules.loading import load
 from ..modules.saving import Saved
 from ..torch_internals import tree_leaves
-from .folder import EXTENSION, NATIVE
+from .folder import EXTENSION, NATIVE, check_not_taken, resolved, source_of
 from .outputs import write_json
-from .record import FIT_RECORD, Record, differences, purpose, saved_options, settings
+from .record import FIT_RECORD, Record, differences, purpose, saved_options, settings, stated
 
 # Every command reads the same file, so a tool accepts these sections even if it has no use for them.
 OTHER_COMMANDS_SECTIONS = ("trainer", "optimizer", "lr_scheduler", "grow", "seed_everything", "weights_only", "limits")
@@ -34,7 +34,12 @@ OTHER_COMMANDS_SECTIONS = ("trainer", "optimizer", "lr_scheduler", "grow", "seed
 
 @dataclass
 class Job:
-    """The model, data, output folder and Trainer settings of a config. ``model`` is its section as plain data."""
+    """The model, data, output folder and Trainer settings of a config.
+
+    Attributes:
+        model: The config's model section, as plain data.
+        source: The config file that stands for the job.
+    """
 
     module: LightningModule | None
     datamodule: LightningDataModule | None
@@ -42,6 +47,7 @@ class Job:
     ckpt_path: str | None = None
     trainer: dict[str, Any] | None = None
     model: dict[str, Any] | None = None
+    source: Path | None = None
 
     def device(self) -> torch.device:
         """The first of those that the config's Trainer would use."""
@@ -83,18 +89,25 @@ class Job:
         module = self.untrained()
         found = list(differences(purpose(trained), purpose(module)))
         if not found and self.ckpt_path is None:
-            found = list(differences(saved_options(trained), saved_options(module))) or self._unlike_the_record()
+            found = self._other_settings(trained)
         if found:
             raise ExtendError(
                 f"{self.extension_path} was not fitted with this config: {'; '.join(found)}. Run fit with this config, "
                 "or give the config that it was fitted with."
             )
 
-    def _unlike_the_record(self) -> list[str]:
+    def _other_settings(self, trained: ExtendModule) -> list[str]:
         record = Record.read(self.output / FIT_RECORD)
         if record.extension != self.checksum():
-            return []
-        return list(differences(settings(record.config.get("model")), settings(self.model)))
+            record = Record()
+        saved = settings(record.config.get("model")) | saved_options(trained)
+        wanted = settings(self.model) | saved_options(self.untrained())
+        if record.source not in (None, self.source):
+            return list(differences(saved, wanted))
+        # What the job's own config leaves unset may have been given to fit alone, on the command line.
+        if unset := [name for name in stated(saved) if name in wanted and wanted[name] is None]:
+            print(f"The extension was fitted with {', '.join(unset)}, which this config does not set.")
+        return list(differences(saved, stated(wanted)))
 
     def loader(self, split: str, module: nn.Module) -> Any:
         """A split's loader, with the preprocessing and class ids of that module."""
@@ -135,11 +148,10 @@ def output_folder(config: Namespace, files: list[Any] | None) -> Path:
     return output
 
 
-def model_section(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any] | None:
-    """As a saved config has it, with every default filled in."""
-    if not config.get("model"):
-        return None
-    return yaml.safe_load(parser.dump(Namespace(model=config.model), skip_unset=False, skip_validation=True))["model"]
+def _sections(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any]:
+    """The model and the data as a saved config has them, with every default filled in."""
+    given = Namespace(**{name: config[name] for name in ("model", "data") if config.get(name)})
+    return yaml.safe_load(parser.dump(given, skip_unset=False, skip_validation=True))
 
 
 def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
@@ -155,11 +167,25 @@ def run_tool(tool: Callable[..., int | None], args: list[str]) -> int:
     if "job" in takes:
         _add_job_arguments(parser, ignored=[name for name in OTHER_COMMANDS_SECTIONS if name not in takes])
     config = parser.parse_args(args)
-    output = output_folder(config, config.config) if "job" in takes else Path()
-    built = parser.instantiate(config)
-    model = model_section(parser, config)
-    built.job = Job(built.get("model"), built.get("data"), output, built.get("ckpt_path"), built.get("trainer"), model)
+    built = _with_job(parser, config) if "job" in takes else parser.instantiate(config)
     return tool(**{name: built.get(name) for name in takes}) or 0
+
+
+def _with_job(parser: LightningArgumentParser, config: Namespace) -> Namespace:
+    output, files, sections = output_folder(config, config.config), resolved(config.config), _sections(parser, config)
+    if config.output is None:
+        check_not_taken(output, files, sections, is_chosen=False)
+    built = parser.instantiate(config)
+    built.job = Job(
+        built.get("model"),
+        built.get("data"),
+        output,
+        built.get("ckpt_path"),
+        built.get("trainer"),
+        model=sections.get("model"),
+        source=source_of(output, files),
+    )
+    return built
 
 
 def _add_job_arguments(parser: LightningArgumentParser, ignored: list[str]) -> None:

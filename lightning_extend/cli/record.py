@@ -88,6 +88,10 @@ def _binding(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in FREE_ARGUMENTS}
 
 
+def stated(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
 def differences(saved: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> Iterator[str]:
     """A clause for each value that differs. An argument that only one side knows is another release's."""
     for name in sorted(saved.keys() & wanted.keys()):

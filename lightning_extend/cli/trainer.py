@@ -27,7 +27,7 @@ from ..model.storage import checksum_in, reading, replacing_file, writing
 from ..modules.base import ExtendModule
 from ..modules.grow import MAX_EPOCHS, grow
 from ..runtime.internals import callbacks_of
-from .folder import EXTENSION, check_not_taken, outdated, source_of
+from .folder import EXTENSION, check_not_taken, outdated, resolved, source_of
 from .job import Job, ShortHelp, add_output_argument, output_folder
 from .predictions import PredictionWriter
 from .record import Record
@@ -98,9 +98,9 @@ class ExtendCLI(LightningCLI):
         is_chosen = config.output is not None
         self.output.mkdir(parents=True, exist_ok=True)  # now, so that a folder that cannot be written costs no run
         config.output = str(self.output)
-        files = [Path(file.absolute).resolve() for file in given or () if file]
+        files = resolved(given)
         self.record = Record(self._dumped(config), source=source_of(self.output, files))
-        if self.subcommand == "fit" and not config.trainer.fast_dev_run:
+        if self.subcommand == "fit" or not is_chosen:
             check_not_taken(self.output, files, self.record.config, is_chosen)
 
     def _dumped(self, config: Namespace) -> str:
@@ -135,7 +135,8 @@ class ExtendCLI(LightningCLI):
             warnings.filterwarnings("ignore", ".*does not have many workers")
 
     def _open_extension(self, config: Namespace) -> None:
-        job = Job(self.model, self.datamodule, self.output, config.ckpt_path, model=self.record.config["model"])
+        model, source = self.record.config["model"], self.record.source
+        job = Job(self.model, self.datamodule, self.output, config.ckpt_path, model=model, source=source)
         if config.ckpt_path is None or job.extension_path.is_dir():  # A checkpoint is the Trainer's to load.
             self.model = job.trained()
             config.ckpt_path = None

@@ -192,6 +192,7 @@ def test_two_jobs_cannot_share_a_folder(capsys):
     for other in ({"new_classes": ["fraud"]}, {"top": other_data}, {"new_classes": ["x"], "top": {"output": str(OUT)}}):
         assert run("fit", config=job("b/job.yaml", **other)) == 2
         assert f"another job, {Path(first).resolve()}" in capsys.readouterr().err
+        assert run("export", config="b/job.yaml") == run("predict", config="b/job.yaml") == 2
     assert contents() == before
 
     # A fit from the record is the same job's, and a job may be moved.
@@ -218,10 +219,15 @@ def test_every_command_refuses_another_jobs_extension(capsys):
     assert contents() == before
 
 
-def test_overrides_that_leave_the_model_alone_are_free():
+def test_overrides_on_fit_alone_keep_working(capsys):
     assert run("fit", "--data.seed=3", "--model.memory=1", "--trainer.max_epochs=2", config=job()) == 0
     assert run("export") == run("export", config=OUT / "fit.config.yaml") == 0
-    assert run("fit", "--model.share=0.1") == run("export", f"--ckpt_path={OUT / 'extension'}") == 0
+    assert run("fit", "--model.share=0.1") == run("export") == 0
+    assert "fitted with share, which this config does not set" in capsys.readouterr().out
+    assert run("export", "--model.share=0.2") == 2
+    assert run("export", "--model.share=0.2", f"--ckpt_path={OUT / 'extension'}") == 0
+    # Another file that shares the folder cannot have meant that override.
+    assert run("export", config=job("variant.yaml", {"output": str(OUT)})) == 2
 
 
 def stamps():
