@@ -19,7 +19,7 @@ from ..data.preprocessing import load_processor
 from ..data.text_table import TextTable
 from ..errors import ExtendError
 from ..model.names import class_names_of
-from ..model.storage import writing
+from ..model.storage import write_archive
 from ..modules.add_classes import AddClasses
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
@@ -67,7 +67,7 @@ def write_export(job: Job, module: ExtendModule, format: str, folder: Path) -> N
     if format != NATIVE:
         model = module.export()
         examples = _examples(job, module)
-        with _advising_a_newer_torch(), writing(folder):
+        with _advising_a_newer_torch():
             _save_graph(model, module.io, examples, folder, onnx=format == "onnx")
     elif isinstance(module, AddClasses):
         model = module.export(native=True)
@@ -171,7 +171,7 @@ def _save_graph(model: nn.Module, io: ModelIO, examples: list[Inputs], folder: P
 
 
 def _as_program(program: Any, folder: Path) -> Runner:
-    torch.export.save(program, folder / "model.pt2")
+    write_archive(torch.export.save, program, folder / "model.pt2")
     loaded = torch.export.load(folder / "model.pt2").module()
     return lambda example: list(tensors_in(example.run(loaded)).values())
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..batches import tensors_in
 from ..callbacks.base import io_of_module
 from ..data.tables import create_table, write_rows
-from ..model.storage import replacing_file, writing
+from ..model.storage import replacing_file, write_archive, writing
 from ..modules.add_output import AddOutput
 from ..modules.base import ExtendModule
 from ..tasks import task_named
@@ -76,7 +76,8 @@ class PredictionWriter(Callback):
             self.batch_folders[folder] = self.drafts.enter_context(replacing_folder(folder, self.facts, [BATCH_FILES]))
         tensors = {key or "scores": x.cpu() for key, x in tensors_in(outputs).items()}
         with writing(folder):
-            torch.save({"id": ids, "output": tensors or outputs}, self.batch_folders[folder] / f"{batch_idx:06}.pt")
+            path = self.batch_folders[folder] / f"{batch_idx:06}.pt"
+            write_archive(torch.save, {"id": ids, "output": tensors or outputs}, path)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stop_if_terminated()

@@ -6,6 +6,7 @@ and which would leave a file behind: each stages its description first, and ther
 """
 
 import errno
+import io
 import json
 import os
 import re
@@ -28,8 +29,8 @@ FORMAT = 3  # Each format only adds optional keys to the one before, so one read
 DESCRIPTION = "extension.json"
 PAUSES = [0.001 * 2**attempt for attempt in range(9)]  # in seconds, between attempts; half a second in all
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# How safetensors, tokenizers and torch report a write that the system cut short.
-NO_ROOM_WORDS = "No space left|not enough space|quota exceeded|File too large|failed writing file|unexpected pos"
+# How safetensors and tokenizers report a write that the system cut short.
+NO_ROOM_WORDS = "No space left|not enough space|quota exceeded|File too large"
 
 
 def check_format(description: Mapping[str, Any]) -> None:
@@ -142,6 +143,13 @@ def replacing_file(path: Path) -> Iterator[Path]:
         if target.is_file():
             shutil.copymode(target, draft)
         _patiently(draft.replace, target)
+
+
+def write_archive(save: Callable[[Any, io.BytesIO], None], content: Any, path: Path) -> None:
+    """Runs one of torch's ``save`` functions in memory, as on a full disk they raise errors that name no cause."""
+    archive = io.BytesIO()
+    save(content, archive)
+    path.write_bytes(archive.getbuffer())
 
 
 def flush(path: Path) -> None:

@@ -329,7 +329,9 @@ def test_a_full_disk_is_a_message_and_leaves_every_file_whole(capsys):
     job(top={"trainer": quiet})
     written = {"fit": "fit.config.yaml", "predict": "predictions.csv", "compare": "compare.json", "export": "native"}
     written["thresholds --above=0.3"] = "thresholds.json"
-    assert [run(*command.split()) for command in written] == [0] * 5
+    written["export --format=program"] = "program"
+    written[f"predict --model={__name__}.Own"] = "predictions"
+    assert [run(*command.split()) for command in written] == [0] * len(written)
     before = contents()
     for command, name in written.items():
         with room_for(200):
