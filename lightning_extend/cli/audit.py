@@ -44,6 +44,7 @@ def audit(job: Job, new_class: str | None = None, top: int = 500, table: Path | 
     if not known:
         raise ExtendError(f"No row of train is labelled {new_class!r}. Add a few known examples; 15 is a good start.")
     # A mislabelled val or test row distorts the budget and the gate, so those are audited too.
+    data.require_own_ids()
     splits = [split for split in ("train", "val", "test") if data.sources[split]]
     rows = {row.id: (row, label) for split in splits for row, label in data.labelled(split)}
     history = data.ordered([(row, label) for row, label in rows.values() if label in range(first_new)])

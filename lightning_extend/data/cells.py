@@ -38,6 +38,8 @@ def cell_text(value: Any, takes_list: bool = False) -> str:
     if isinstance(value, int | float | Decimal | UUID | datetime.date | datetime.time):
         return str(value)
     if isinstance(value, list) and takes_list:
+        if None in value:
+            raise ExtendError("lists a missing label. Take it out, or give each class a column.")
         names = [cell_text(item) for item in value]
         if barred := [name for name in names if "|" in name]:
             raise ExtendError(f"lists {listing(barred)}, but a bar separates labels. List each label by itself.")

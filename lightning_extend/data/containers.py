@@ -168,6 +168,8 @@ def _memory_records(source: Source, columns: Columns, has_header: bool) -> Recor
             )
         return ((number, [text] + [None] * len(columns.optional)) for number, text in enumerate(data))
     if is_a(data, "datasets", "Dataset"):
+        if data.format["type"] == "custom":
+            raise ExtendError(f"{where} has a transform, which would not be applied. Apply it with map() instead.")
         names = _picked(data.column_names, columns.positions(where, _header(data.column_names, has_header)))
         chosen = data.with_format("arrow", columns=[name for name in dict.fromkeys(names) if name is not None])
         return _arrow_records(source.name, chosen.iter(BATCH_ROWS), names, data.features.to_dict())

@@ -1,7 +1,7 @@
 """What the data modules share: splits, labels joined by name, corrections and loaders."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -247,6 +247,18 @@ class FileData(LightningDataModule):
         name = getattr(self.module, "task", None)  # A module of the user's may mean something else by it.
         return TASKS[name] if isinstance(name, str) and name in TASKS else MULTICLASS
 
+    def require_own_ids(self, only: Collection[str] | None = None) -> None:
+        """Corrections go by id, so one must not name different rows in two splits. ``only`` limits the check."""
+        checksums: dict[str, str] = {}
+        for split in (split for split in LABELLED if self.sources[split]):
+            for row in self.rows(split):
+                counts = only is None or str(inert(row.id)) in only
+                if counts and checksums.setdefault(row.id, row.checksum) != row.checksum:
+                    raise ExtendError(
+                        f"{row.where}: the id {row.id!r} also names another row in an earlier split, so a correction "
+                        "could not tell them apart. Keep ids unique over all splits, or leave id_column out."
+                    )
+
     def _check_ids(self, corrections: dict[str, Any]) -> None:
         train = {row.id for row in self.rows("train")}
         if self.sources["val"] and (shared := train & {row.id for row in self.rows("val")}):
@@ -254,6 +266,7 @@ class FileData(LightningDataModule):
                 f"{listing(sorted(shared), 3)} are in both train and val, so val is not held out. "
                 "Leave val out to have train split, or keep ids unique."
             )
+        self.require_own_ids(corrections)
         unknown = dict(corrections)
         for split in LABELLED:
             if unknown and self.sources[split]:

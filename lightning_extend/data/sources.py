@@ -39,6 +39,11 @@ def sources_of(split: str, given: Any, takes_texts: bool) -> list[Source]:
     if given is None:
         return []
     several = isinstance(given, list | tuple) and not (takes_texts and _are_texts(given))
+    if several and any(isinstance(each, list | tuple) for each in given):
+        raise ExtendError(
+            f"{split}= holds lists or tuples, which may be rows or may be lists of texts. Give rows as a DataFrame, "
+            "and each list of texts as {'data': [...]}."
+        )
     return [_source(f"{split}[{index}]", each) for index, each in enumerate(given if several else [given])]
 
 
@@ -78,7 +83,8 @@ def _source(name: str, given: Any) -> Source:
 def _in_memory(name: str, data: Any) -> Any:
     if _is_table(data):
         return data
-    if isinstance(data, list | tuple) or is_a(data, "pandas", "Series") or is_a(data, "numpy", "ndarray"):
+    is_column = is_a(data, "pandas", "Series") or is_a(data, "datasets", "Column")
+    if isinstance(data, list | tuple) or is_column or (is_a(data, "numpy", "ndarray") and data.ndim):
         return list(data)
     raise ExtendError(
         f"{name} is a {type(data).__name__}. Give a path, a pandas DataFrame, a datasets.Dataset or a list of texts."

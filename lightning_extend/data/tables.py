@@ -98,13 +98,14 @@ class TableReader:
             lines = [(number, [line.strip()]) for number, line in enumerate(file, 1) if line.strip()]
         if not lines:
             raise ExtendError(f"{str(path)!r} has no rows. Fill it, or leave it out.")
-        if not self.header:
-            _, _, positions = self._find_layout(path)
-            return self.read(path, [column]) if len(positions) > 1 else lines
-        first = [text for number, (text,) in lines if number <= HEADER_LINES]
-        has_tabs = all("\t" in text for text in first)
-        has_header = any(plain(column) in names for text in first for _, names in _as_header(text))
-        return self.read(path, [column]) if has_tabs or has_header else lines
+        first = [(number, text) for number, (text,) in lines[:HEADER_LINES]]
+        if all("\t" in text for _, text in first):
+            return self.read(path, [column])
+        if self.header:
+            is_table = _starts_with_header(path, first, column)
+        else:  # Commas in a text must not cut it short, so only a later column shows that there are several.
+            is_table = column != "0" and len(self._find_layout(path)[2]) > 1
+        return self.read(path, [column]) if is_table else lines
 
     def _split(self, lines: Iterable[str], separator: str, strict: bool) -> Any:
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
@@ -162,6 +163,22 @@ class TableReader:
 def repeats_header(header: Sequence[str], cells: Sequence[str]) -> bool:
     # Only a cell's start is compared, as it may hold a long text.
     return all(plain(cell[:200]) == name for cell, name in zip(cells, header, strict=False))
+
+
+def _starts_with_header(path: Path, lines: Sequence[tuple[int, str]], column: str) -> bool:
+    """Refuses a line that may be either a header or a text that happens to hold the column's name."""
+    for number, line in lines:
+        for separator, names in _as_header(line):
+            if plain(column) not in names:
+                continue
+            fits_the_rows = len(names) == 1 or all(separator in text for _, text in lines)
+            if number == lines[0][0] and fits_the_rows:
+                return True
+            raise ExtendError(
+                f"{str(path)!r}, line {number}: {line[:80]!r} may be a header or a text. If the file is a table, name "
+                f"it .csv. If each line is a text, add a first line that says {column!r}."
+            )
+    return False
 
 
 def _as_header(line: str) -> Iterator[tuple[str, list[str]]]:

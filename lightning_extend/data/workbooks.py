@@ -1,5 +1,6 @@
 """The rows of an xlsx workbook's table. No formula or macro is run."""
 
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -86,8 +87,6 @@ def _records(
 
 
 def _value(where: str, row: Sequence[Any], written: Sequence[Any], position: int | None) -> Any:
-    from openpyxl.utils.escape import unescape
-
     if position is None or position >= len(row):
         return None
     cell = row[position]
@@ -99,4 +98,7 @@ def _value(where: str, row: Sequence[Any], written: Sequence[Any], position: int
             f"{where}: the cell {cell.coordinate} is a formula with no saved result. "
             "Open and save the file in a spreadsheet, or store the cell as text if it is meant as text."
         )
-    return unescape(cell.value) if isinstance(cell.value, str) else cell.value
+    if not isinstance(cell.value, str):
+        return cell.value
+    # Excel escapes control characters, such as a carriage return. Any other such code is the user's own text.
+    return re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), cell.value)

@@ -141,7 +141,12 @@ class Multilabel(OnOrOff, ClassTask):
         lists_classes = len(cells) == 1 and columns.outputs > 1 and not columns.named
         if not lists_classes:
             return super().read(cells, columns)
-        listed = {columns.class_id(name.strip()) for name in cells[0].split("|") if name.strip()}
+        names = [name.strip() for name in cells[0].split("|")]
+        if len(names) == columns.outputs > 2 and set(names) <= {"0", "1", ""}:
+            raise ExtendError(
+                f"{cells[0]!r} holds a 0 or 1 for each class. List the row's classes, or give each class a column."
+            )
+        listed = {columns.class_id(name) for name in names if name}
         return [float(index in listed) for index in range(columns.outputs)]
 
 

@@ -265,7 +265,7 @@ TEXTS = ['"so" good, really', "no", "long " * 100 + "text"]
     "source",
     [
         lambda: TEXTS,
-        lambda: [TEXTS[:1], {"data": TEXTS[1:]}],
+        lambda: [{"data": TEXTS[:1]}, {"data": TEXTS[1:]}],
         lambda: pd.Series(TEXTS),
         lambda: np.array(TEXTS),
         lambda: written("t.txt", "\r\n\r\n".join(TEXTS)),
@@ -288,6 +288,42 @@ def test_plain_texts_give_the_model_that_a_table_of_them_gives(bert):
     new = {"data": files.sentences(2, 20), "label": "query"}
     expected = fitted_scores(bert, new, old_traffic=held_in("t.csv", text=texts))
     assert torch.equal(fitted_scores(bert, new, old_traffic=texts), expected)
+
+
+@pytest.mark.parametrize("line", ["please call, text, or email", "Text"])
+def test_a_text_that_looks_like_a_header_costs_no_row(line):
+    texts = ["Hi there", line, "Thanks, bye"]
+    with pytest.raises(lx.ExtendError, match="line 2: .* may be a header or a text"):
+        cells(written("t.txt", "\n".join(texts)), "predict")
+    assert cells(written("t.txt", "\n".join(["text", *texts])), "predict") == [(text,) for text in texts]
+
+
+def test_without_a_header_a_comma_does_not_cut_a_line():
+    texts = ["Hi, where is my card", "Thanks, bye"]
+    assert cells(written("t.txt", "\n".join(texts)), "predict", header=False, text_column=0) == [(x,) for x in texts]
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_rows_in_a_list_are_not_read_as_texts(kind):
+    with pytest.raises(lx.ExtendError, match="may be rows"):
+        cells([kind(["a b", "x"]), kind(["c d", "y"])], "old_traffic")
+
+
+@pytest.mark.parametrize(("label", "message"), [("1|0|0", "a 0 or 1 for each"), (["1", None], "a missing label")])
+def test_flags_and_gaps_are_not_read_as_ids(bert, label, message):
+    with pytest.raises(lx.ExtendError, match=message):
+        targets(pd.DataFrame({"text": ["w1"], "label": [label]}), lx.AddOutput(bert, 3, "multilabel"))
+
+
+def test_a_workbook_keeps_a_text_that_looks_like_an_escape():
+    assert cells(workbook(A=[["text"], ["my_x0041_var"]]), "predict") == [("my_x0041_var",)]
+
+
+def test_a_datasets_column_is_read_and_its_transform_is_refused():
+    data = pytest.importorskip("datasets").Dataset.from_dict({"text": TEXTS})
+    assert cells(data["text"], "predict") == [(text,) for text in TEXTS]
+    with pytest.raises(lx.ExtendError, match="has a transform"):
+        cells(data.with_transform(lambda rows: rows), "predict")
 
 
 def test_a_text_file_with_tabs_is_a_table():

@@ -96,3 +96,13 @@ def test_other_spellings_and_later_changes_are_no_stray_corrections(folder, labe
 def test_any_class_typed_under_label_is_refused(folder, tables):
     with pytest.raises(lx.ExtendError, match=rf"'{len(tables) - 1}.csv', line 2: label is '{tables[-1][0]}'"):
         corrected_count(folder, "negative", *tables)
+
+
+def test_an_id_that_names_rows_in_two_splits_is_neither_audited_nor_corrected(run, capsys):
+    for name, start in [("train", 0), ("test", 0), ("known", 100)]:
+        rows = [(*row.values(), key) for key, row in enumerate(files.read_table(f"{name}.csv"), start)]
+        files.write_table(f"{name}.csv", rows, ["text", "label", "key"])
+    files.write_table("fixes.csv", [("3", "", "query")], HEADER)
+    for command in (["audit"], ["fit", "--data.corrections=fixes.csv"]):
+        assert run(*command, "--data.id_column=key") == 2
+        assert "also names another row" in capsys.readouterr().err
