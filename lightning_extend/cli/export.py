@@ -45,7 +45,7 @@ def export(job: Job, format: Literal["native", "program", "onnx"] = "native", ig
         ignore_gate: Exports an extension that failed the limits of compare. The manifest then lists the failures.
     """
     module, extension = job.trained().cpu(), job.checksum()
-    failures = failures_of(job.output, extension)
+    failures = [failure for folder in job.folders() for failure in failures_of(folder, extension)]
     if failures and not ignore_gate:
         for failure in failures:
             print(f"FAILED: {printable(failure)}", file=sys.stderr)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ..errors import ExtendError
 from ..model import storage
 from .gate import COMPARISON
@@ -25,6 +27,18 @@ def source_of(output: Path, files: list[Path]) -> Path | None:
     if files[0] == (output / FIT_RECORD).resolve():
         return Record.read(files[0]).source
     return files[0]
+
+
+def check_not_moved(output: Path, files: list[Path]) -> None:
+    """A saved config names the folder that it was written to, and a copy of that folder is another."""
+    for file in files:
+        if file.name != FIT_RECORD or not (file.parent / EXTENSION).is_dir() or output.resolve() == file.parent:
+            continue
+        if Path(yaml.safe_load(file.read_bytes()).get("output") or "") == output:
+            raise ExtendError(
+                f"{file} lies beside one extension, and names another folder as its output, {output}. "
+                f"Give --output {file.parent} to use the one beside it."
+            )
 
 
 def check_not_taken(output: Path, files: list[Path], config: dict[str, Any], is_chosen: bool) -> None:
@@ -62,7 +76,7 @@ def outdated(output: Path, extension: str) -> list[str]:
     stamps = {output / name: output / name for name in (COMPARISON, THRESHOLDS)}
     stamps |= {output / name: output / name / MANIFEST for name in EXPORTS}
     for path in sorted(output.glob("predictions*")):
-        if path.suffix in ("", ".csv"):
+        if path.suffix in ("", ".csv") and ".kept-" not in path.name:
             stamps[path] = path / MANIFEST if path.is_dir() else manifest_of_table(path)
     made_by = {path.name: read_json(stamp).get("extension") for path, stamp in stamps.items() if path.exists()}
     return [name for name, checksum in made_by.items() if checksum != extension]

@@ -24,7 +24,7 @@ from ..modules.base import ExtendModule
 from ..modules.loading import load
 from ..modules.saving import Saved
 from ..torch_internals import tree_leaves
-from .folder import EXTENSION, NATIVE, check_not_taken, resolved, source_of
+from .folder import EXTENSION, NATIVE, check_not_moved, check_not_taken, resolved, source_of
 from .outputs import write_json
 from .record import FIT_RECORD, Record, differences, purpose, saved_options, settings, stated
 
@@ -71,6 +71,11 @@ class Job:
         """The name by which every output refers to the extension that ``trained`` opens."""
         path = self.extension_path
         return storage.checksum_of(*Saved.read(path)) if path.is_file() else storage.checksum_in(path)
+
+    def folders(self) -> list[Path]:
+        """The job's own, and that of the job which made the extension at ``ckpt_path``."""
+        makers = [folder for folder in self.extension_path.resolve().parents if (folder / FIT_RECORD).is_file()]
+        return list(dict.fromkeys([self.output.resolve(), *makers[:1]]))
 
     def trained(self) -> ExtendModule:
         """The config's base with the checkpoint, or else with the extension that fit saved."""
@@ -141,6 +146,7 @@ def output_folder(config: Namespace, files: list[Any] | None) -> Path:
     """The job's folder: ``output``, or else one in runs/ that is named after the first of the config ``files``."""
     config_name = Path(str(files[0])).stem if files and files[0] else ""
     output = Path(config.output or Path("runs", config_name)).expanduser()
+    check_not_moved(output, resolved(files))
     replaced = {(output / name).resolve() for name in (EXTENSION, NATIVE)}
     for value in tree_leaves(config.model.as_dict() if config.model else {}):
         if isinstance(value, str) and Path(value).resolve() in replaced:

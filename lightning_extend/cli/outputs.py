@@ -40,6 +40,19 @@ def manifest(facts: Mapping[str, Any], folder: Path, files: Iterable[Path]) -> d
     return {**facts, "files": {path.relative_to(folder).as_posix(): _sha256(path) for path in sorted(files)}}
 
 
+def is_listed(path: Path, manifest_file: Path) -> bool:
+    """Whether the file is as its manifest says, and so ours."""
+    return _has_checksum(path, read_json(manifest_file).get("files", {}).get(path.name, ""))
+
+
+def keep_a_copy(path: Path) -> None:
+    """For a file that is about to be replaced, and is not known to be ours."""
+    place = _place_aside(path)
+    with replacing_file(place) as draft:
+        shutil.copyfile(path, draft)
+    print(f"Kept the earlier {path.name} as {place}, as it may hold work of yours.")
+
+
 @contextmanager
 def replacing_folder(folder: Path, facts: Mapping[str, Any], stale: Sequence[str] = ()) -> Iterator[Path]:
     """An empty folder to fill. Once it is whole it gets a manifest, and takes the place of ``folder``.
@@ -73,8 +86,7 @@ class _Switch:
     def __init__(self, folder: Path, stale: Sequence[str]) -> None:
         self.folder, self.stale = folder, stale
         self.earlier = folder.with_name(f".{folder.name}.earlier")
-        names = (folder.with_name(f"{folder.name}.kept-{number}") for number in itertools.count(1))
-        self.aside = next(path for path in names if not path.exists())
+        self.aside = _place_aside(folder)
 
     def to(self, fresh: Path) -> None:
         try:
@@ -121,6 +133,11 @@ class _Switch:
             else:
                 path.rename(target)
         source.rmdir()
+
+
+def _place_aside(path: Path) -> Path:
+    places = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in itertools.count(1))
+    return next(place for place in places if not place.exists())
 
 
 def _has_checksum(path: Path, checksum: str) -> bool:

@@ -18,7 +18,7 @@ from ..modules.base import ExtendModule
 from ..tasks import task_named
 from ..tasks.task import Columns, named_columns
 from .folder import manifest_of_table
-from .outputs import manifest, replacing_folder, write_json
+from .outputs import is_listed, keep_a_copy, manifest, replacing_folder, write_json
 from .signals import stop_if_terminated
 
 BATCH_FILES = "[0-9]" * 6 + ".pt"
@@ -81,6 +81,9 @@ class PredictionWriter(Callback):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stop_if_terminated()
+        for path in self.tables:
+            if path.is_file() and not is_listed(path, manifest_of_table(path)):
+                keep_a_copy(path)
         self.drafts.close()
         for path in self.tables:
             write_json(manifest_of_table(path), manifest(self.facts, self.folder, [path]))

@@ -29,6 +29,7 @@ from ..modules.grow import MAX_EPOCHS, grow
 from ..runtime.internals import callbacks_of
 from .folder import EXTENSION, check_not_taken, outdated, resolved, source_of
 from .job import Job, ShortHelp, add_output_argument, output_folder
+from .outputs import keep_a_copy
 from .predictions import PredictionWriter
 from .record import Record
 from .signals import stop_if_terminated
@@ -137,11 +138,16 @@ class ExtendCLI(LightningCLI):
     def _open_extension(self, config: Namespace) -> None:
         model, source = self.record.config["model"], self.record.source
         job = Job(self.model, self.datamodule, self.output, config.ckpt_path, model=model, source=source)
-        if config.ckpt_path is None or job.extension_path.is_dir():  # A checkpoint is the Trainer's to load.
-            self.model = job.trained()
+        if config.ckpt_path in ("last", "best") and not job.extension_path.exists():
+            raise ExtendError(
+                f"Only the Trainer of the fit knows which checkpoint is {config.ckpt_path!r}. Give the file's path, or "
+                "leave --ckpt_path out to use the saved extension."
+            )
+        is_checkpoint = config.ckpt_path is not None and not job.extension_path.is_dir()
+        if not is_checkpoint or (config.weights_only and job.extension_path.is_file()):
+            self.model, self.record.extension = job.trained(), job.checksum()
+        if not is_checkpoint:  # The Trainer loads a checkpoint too, for its callbacks' states.
             config.ckpt_path = None
-        if job.extension_path.is_dir() or (config.weights_only and job.extension_path.is_file()):
-            self.record.extension = job.checksum()
 
     def _run_subcommand(self, subcommand: str) -> None:
         with writing(self.output):
@@ -154,7 +160,10 @@ class ExtendCLI(LightningCLI):
         """Saves the full config, under a name that is not the user's own file, and what a fit has trained."""
         saves = subcommand == "fit" and isinstance(self.model, ExtendModule)
         folder = self.output / EXTENSION
-        with replacing_file(self.output / f"{subcommand}.config.yaml") as draft:
+        path = self.output / f"{subcommand}.config.yaml"
+        if path.is_file() and not Record.read(path).text:
+            keep_a_copy(path)
+        with replacing_file(path) as draft:
             self.record.write(draft)  # A disk with no room for the record then leaves the extension alone too.
             if not saves:
                 return

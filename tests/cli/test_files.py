@@ -388,3 +388,40 @@ def test_a_solved_fit_ends_in_plain_words(share, column, capsys):
     assert column.split()[0] in table and not re.search(r" -\d", table)
     amount = float(re.search(r"^ *refund .* ([\d.]+) *$", table, re.MULTILINE)[1])
     assert amount == pytest.approx(abs(math.log(3 * share / (1 - share))), abs=0.01)
+
+
+def test_a_copied_folders_config_does_not_reach_the_original(capsys):
+    assert run("fit", config=job()) == 0
+    archived = checksum()
+    shutil.copytree(OUT, "archive")
+    assert run("fit", "--data.seed=1") == 0
+    assert run("export", config="archive/fit.config.yaml") == 2
+    assert "--output" in capsys.readouterr().err
+    assert run("export", "--output=archive", config="archive/fit.config.yaml") == 0
+    assert read(Path("archive/native", MANIFEST))["extension"] == archived != checksum()
+
+
+def test_a_failed_gate_holds_in_another_output_folder():
+    assert run("fit", config=job()) == 0
+    assert run("compare", "--limits", "{min_recall: {'0': 1.0, '1': 1.0, '2': 1.0}}") == 1
+    assert run("export", f"--ckpt_path={OUT / 'extension'}", "--output=release") == 1
+
+
+def test_a_checkpoint_is_checked_as_an_extension_is():
+    def naming(outputs):
+        arguments = {"base": f"{__name__}.base", "outputs": outputs, "task": "multiclass"}
+        return job(top={"model": {"class_path": "lightning_extend.AddOutput", "init_args": arguments}})
+
+    assert run("fit", config=naming(list("abcd"))) == 0
+    (checkpoint,) = OUT.rglob("*.ckpt")
+    assert run("predict", f"--ckpt_path={checkpoint}") == 0
+    assert run("predict", "--ckpt_path=last") == run("validate", "--ckpt_path=best") == 2
+    assert run("predict", f"--ckpt_path={checkpoint}", config=naming(list("dcba"))) == 2
+
+
+def test_a_users_files_under_our_names_are_kept():
+    assert run("fit", config=job()) == 0
+    put(OUT, {"predictions.csv": b"my inputs", "predict.config.yaml": b"my: config"})
+    assert run("predict") == run("predict") == 0
+    kept = {name: text for name, text in contents().items() if ".kept-" in name}
+    assert kept == {"predictions.kept-1.csv": b"my inputs", "predict.config.kept-1.yaml": b"my: config"}
