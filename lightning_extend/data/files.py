@@ -266,7 +266,8 @@ class FileData(LightningDataModule):
                 f"{listing(sorted(shared), 3)} are in both train and val, so val is not held out. "
                 "Leave val out to have train split, or keep ids unique."
             )
-        self.require_own_ids(corrections)
+        if corrections:
+            self.require_own_ids(corrections)
         unknown = dict(corrections)
         for split in LABELLED:
             if unknown and self.sources[split]:

@@ -133,7 +133,7 @@ class ClassGoal(AdditionGoal):
     def _check_problem_type(self, original: ExtendedModel) -> None:
         """A Transformers config says whether ``pipeline()`` serves the scores through a softmax."""
         problem = getattr(getattr(original.base, "config", None), "problem_type", None)
-        if self.task.competes and original.base_names != [] and problem in ("multi_label_classification", "regression"):
+        if self.task.competes and original.base_names != [] and problem not in (None, "single_label_classification"):
             raise ExtendError(
                 f"The base's config has problem_type={problem!r}, so its scores share no softmax that a class could "
                 "join. For labels set task='multilabel', and for values use AddOutput. If the config is wrong, mend it."
